@@ -59,8 +59,8 @@ def _ort(method: str, model: Path, feeds: list[Feed]) -> Call:
 
 
 def _samples_that_fit(session: Any, feed: Feed) -> int:
-    """ORT's histogram calibrators hold every tensor of every sample in a chunk. Let those fill a third of memory."""
-    budget = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 3
+    """ORT's histogram calibrators hold every tensor of a chunk's samples, and peak near twice that."""
+    budget = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 6
     return max(1, budget // int(sum(array.nbytes for array in session.run(None, feed))))
 
 
