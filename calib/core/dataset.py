@@ -1,0 +1,64 @@
+"""What passes between the readers of data and the executor."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Feed = dict[str, Any]
+"""Input names to C-contiguous arrays of the inputs' types; lists of them for sequences, None for empty optionals."""
+
+
+class InputSpec(NamedTuple):
+    """One input that a model takes."""
+
+    name: str
+    dtype: np.dtype[Any]
+    """Of the elements; `object` for strings."""
+    shape: tuple[int | str | None, ...] | None
+    """A fixed size, a symbol or None for each axis; None if even the rank is open."""
+    kind: str = "tensor"
+    """"tensor", "sequence" or "map"."""
+    required: bool = True
+    """False if a sample may leave it out: it has an initializer, is of optional type, or is carried."""
+
+
+class Sample(NamedTuple):
+    """One run of the model."""
+
+    position: int
+    """In the whole dataset, before sharding."""
+    label: str
+    load: Callable[[], Feed]
+    """Reads and decodes the sample. Called at most once, on any thread, perhaps after later samples were drawn.
+
+    The feed fits the model's inputs, and nothing else writes to its arrays. A skipped sample is never loaded.
+    """
+    padding: int = 0
+
+
+class DatasetInfo(NamedTuple):
+    """What a dump keeps of a dataset."""
+
+    name: str
+    """For people: a file's or folder's name, or the type of an iterable."""
+    identity: str
+    """Equal wherever and whenever the same data is read with the same options, as in each shard of one job."""
+    options: str = "{}"
+    """The reader's options that were not at their defaults, as JSON."""
+    random: bool = False
+    """Made-up data, which is good for a smoke test only."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Samples that can be drawn once, in order."""
+
+    info: DatasetInfo
+    samples: Iterable[Sample]
+    count: int | None = None
+    """How many samples there are, if that is known without reading them."""
+    files: list[Path] = field(default_factory=list)
+    """Every file that is read, so that none is overwritten."""

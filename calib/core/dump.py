@@ -1,0 +1,114 @@
+"""Everything that a recording leaves, and the view of one tensor in it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from calib.core.catalog import Catalog
+from calib.core.dataset import DatasetInfo
+from calib.core.errors import CalibError
+from calib.core.histogram import Floats, Histogram
+from calib.core.samples import SampleRows
+from calib.core.totals import Totals
+
+
+@dataclass(frozen=True)
+class Dump:
+    """The contents of a dump file."""
+
+    catalog: Catalog
+    totals: Totals
+    samples: SampleRows
+    datasets: list[DatasetInfo]
+    options: dict[str, Any] = field(default_factory=dict)
+    """Those that bear on the statistics, as JSON values: minmax_only, memory, providers, carry and set."""
+    versions: dict[str, str] = field(default_factory=dict)
+    probe: Floats | None = None
+    """(tensors, summaries) from one synthetic input; NaN for a tensor that it did not reach."""
+
+    @property
+    def minmax_only(self) -> bool:
+        """Whether histograms and per-channel ranges are absent."""
+        return bool(self.options.get("minmax_only"))
+
+    @property
+    def random(self) -> bool:
+        """Whether any sample was made up."""
+        return any(dataset.random for dataset in self.datasets)
+
+    def tensors(self) -> list["Tensor"]:
+        """Every recorded tensor, by row."""
+        return [Tensor(self, row) for row in range(len(self.catalog.tensors))]
+
+
+class Tensor:
+    """One tensor's statistics. `min` and `max` are of its finite values, and None if it never held one."""
+
+    def __init__(self, dump: Dump, row: int) -> None:
+        self.dump = dump
+        self.row = row
+        self.info = dump.catalog.tensors[row]
+        self.key = self.info.key
+        self.name = self.info.name
+        self.operator = self.info.operator
+        low, high = dump.totals.extremes[row].tolist()
+        self.min: float | None = None if low != low else low
+        self.max: float | None = None if high != high else high
+        counts: list[int] = dump.totals.counts[row].tolist()
+        self.count, self.nan_count, self.inf_count = counts
+
+    def __repr__(self) -> str:
+        values = "no values" if self.min is None else f"[{self.min:.6g}, {self.max:.6g}] over {self.count:,} values"
+        return f"<{self.key} {self.name!r}: {values}>"
+
+    @property
+    def per_sample(self) -> Floats:
+        """(samples, 2): each sample's min and max, NaN where it gave no finite value."""
+        return np.array(self.dump.samples.extremes[:, self.row])
+
+    @property
+    def unmasked_per_sample(self) -> Floats:
+        """`per_sample` without a mask's fill, NaN where a sample gave nothing else."""
+        extremes = self.per_sample
+        if self.info.mask_role:
+            extremes[:, 0] = self.dump.samples.unmasked_min[:, self.dump.catalog.masked[self.row]]
+            extremes[np.isnan(extremes[:, 0])] = np.nan
+        return extremes
+
+    @property
+    def channel_axis(self) -> int | None:
+        """The input-channel axis of the first operator that multiplies it by weights. It may be negative."""
+        return None if self._channels(0) is None else self.info.channel_axis
+
+    @property
+    def channel_min(self) -> Floats | None:
+        """Each channel's least finite value, NaN where it had none."""
+        return self._channels(0)
+
+    @property
+    def channel_max(self) -> Floats | None:
+        """Each channel's greatest finite value, NaN where it had none."""
+        return self._channels(1)
+
+    @property
+    def histogram(self) -> Histogram:
+        """Of the finite values."""
+        if self.dump.minmax_only:
+            raise CalibError("this needs histograms, and the dump holds only min and max: record without --minmax-only")
+        return self.dump.totals.histograms[self.row]
+
+    def quantile(self, q: float) -> float | None:
+        """The `q` quantile of the finite values, to within 0.8%; None if there were none."""
+        if not 0 <= q <= 1:
+            raise CalibError(f"a quantile lies between 0 and 1, not at {q}")
+        histogram = self.histogram
+        if self.min is None or self.max is None:
+            return None
+        if q in (0, 1):
+            return self.max if q else self.min
+        return min(max(histogram.quantile(q), self.min), self.max)
+
+    def _channels(self, side: int) -> Floats | None:
+        channels = self.dump.totals.channels[self.row]
+        return channels[:, side].copy() if len(channels) else None

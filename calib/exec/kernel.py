@@ -1,0 +1,277 @@
+"""The compiled pass that reduces tensors to statistics.
+
+A histogram has 65,536 bins, of which few are used, so it is kept as pages: one for each sign and exponent, taken from
+a pool on first use. Floats are compared as integers, since only then does the compiler vectorize min and max.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from calib.core.catalog import MASK_FLOOR
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+PAGE, PAGES = 128, 512
+"""Bins in a page, and pages in a histogram."""
+LANES = 4
+"""Neighbouring elements count in separate lanes: adding to one counter again and again stalls the processor."""
+DIRECT_LIMIT = 1 << 14
+"""Below this many elements, emptying the lanes costs more than it saves."""
+
+# The columns of a table of views.
+ROW, AXIS, CHANNEL_START, CHANNEL_COUNT, MASKED = range(5)
+LAST_AXIS = -128
+"""In place of an axis: cut the flat array into rows, whatever its shape."""
+
+_HEADER = object.__basicsize__ // 8
+_NDARRAY_FIELDS = _HEADER + 3
+_INF = 0x7F800000
+_FLOOR_KEY = int(np.float32(MASK_FLOOR).view(np.int32)) ^ 0x7FFFFFFF
+_LARGEST = float(np.finfo(np.float32).max)
+i32, u64 = np.int32, np.uint64
+
+
+def _compiled(function: Function) -> Function:
+    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def _inner(function: Function) -> Function:
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _pointer(context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return numba.types.voidptr(address), emit
+
+
+@_inner
+def _key(bits: Any) -> Any:
+    """An integer that sorts as the float32 with these bits does, with NaN beyond Inf. It is its own inverse."""
+    return i32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@_inner
+def _value(key: Any, low: float, high: float) -> float:
+    value = np.float64(i32(_key(key)).view(np.float32))
+    return low if value < low else high if value > high else value
+
+
+@_inner
+def _widen(extremes: Array, at: int, least: float, greatest: float) -> None:
+    """NaN stands for no value yet. Adding 0 turns -0 into +0."""
+    if not least >= extremes[at, 0]:
+        extremes[at, 0] = least + 0.0
+    if not greatest <= extremes[at, 1]:
+        extremes[at, 1] = greatest + 0.0
+
+
+@_inner
+def _span(bits: Array, start: int, stop: int) -> tuple[Any, Any]:
+    least, greatest = i32(0x7FFFFFFF), i32(-0x80000000)
+    for i in range(u64(start), u64(stop)):
+        key = _key(bits[i])
+        least = key if key < least else least
+        greatest = key if key > greatest else greatest
+    return least, greatest
+
+
+@_inner
+def _least_unmasked(bits: Array) -> Any:
+    least = i32(_INF)
+    for i in range(len(bits)):
+        key = _key(bits[i])
+        key = key if key > i32(_FLOOR_KEY) else i32(_INF)
+        least = key if key < least else least
+    return least
+
+
+@_inner
+def _channel_spans(bits: Array, inner: int, first: int, count: int, step: int, least: Array, greatest: Array) -> None:
+    """The keys of `count` channels from `first` on, where the channels repeat every `step` elements."""
+    for channel in range(count):
+        least[channel], greatest[channel] = 0x7FFFFFFF, -0x80000000
+    for start in range(first * inner, len(bits), step):
+        if inner == 1:
+            for channel in range(count):
+                key, low, high = _key(bits[u64(start + channel)]), least[channel], greatest[channel]
+                least[channel] = key if key < low else low
+                greatest[channel] = key if key > high else high
+        else:
+            for channel in range(count):
+                low, high = _span(bits, start + channel * inner, start + (channel + 1) * inner)
+                least[channel] = low if low < least[channel] else least[channel]
+                greatest[channel] = high if high > greatest[channel] else greatest[channel]
+
+
+@_inner
+def _page(table: Array, owners: Array, entry: Any) -> Any:
+    """Where the pool holds the page of an entry of the table. `owners[0]` counts the pages in use."""
+    page = table[entry]
+    if page == 0:
+        owners[0] += 1
+        page = table[entry] = np.uint32(owners[0])
+        owners[page] = entry
+    return u64(page) * u64(PAGE)
+
+
+@_inner
+def _count(table: Array, owners: Array, pool: Array, tap: int, bin_: Any) -> None:
+    pool[_page(table, owners, u64(tap * PAGES + (bin_ >> 7))) + u64(bin_ & 127)] += u64(1)
+
+
+@_inner
+def _count_all(halves: Array, exponent: int, tap: int, table: Array, owners: Array, pool: Array, lanes: Array) -> None:
+    """Bin finite float32 values, given as pairs of 16-bit halves. None has an exponent above `exponent`."""
+    size = len(halves) // 2
+    waiting = size - size % LANES if size >= DIRECT_LIMIT else 0
+    for i in range(u64(waiting), u64(size)):
+        _count(table, owners, pool, tap, halves[u64(2) * i + u64(1)])
+    for i in range(waiting // LANES):
+        for lane in range(LANES):
+            lanes[u64(halves[u64(2 * (LANES * i + lane) + 1)]) * u64(LANES) + u64(lane)] += np.uint32(1)
+    # Zero's pages first, then downwards from the largest value, until every element is found.
+    visit = 0
+    while waiting:
+        page = (0 if visit < 2 else exponent + 1 - visit // 2) + visit % 2 * (PAGES // 2)
+        visit += 1
+        start, found = u64(page * PAGE * LANES), u64(0)
+        for i in range(u64(PAGE * LANES)):
+            found += u64(lanes[start + i])
+        if found:
+            waiting -= np.int64(found)
+            target = _page(table, owners, u64(tap * PAGES + page))
+            for i in range(u64(PAGE)):
+                at = start + i * u64(LANES)
+                pair = u64(lanes[at]) + u64(lanes[at + u64(1)])
+                pool[target + i] += pair + u64(lanes[at + u64(2)]) + u64(lanes[at + u64(3)])
+            for i in range(u64(PAGE * LANES)):
+                lanes[start + i] = 0
+
+
+@_inner
+def _inner_size(dims: Array, size: int, axis: int, count: int) -> int:
+    """The elements in one run of a channel; 0 if the tensor lacks these channels, as when their branch is not taken."""
+    if count == 0 or axis == LAST_AXIS:
+        return 1 if count and size % count == 0 else 0
+    axis += len(dims) if axis < 0 else 0
+    if not 0 <= axis < len(dims) or dims[axis] != count:
+        return 0
+    inner = 1
+    for later in range(axis + 1, len(dims)):
+        inner *= dims[later]
+    return inner
+
+
+@_compiled
+def reduce(
+    objects: Array,
+    taps: Array,
+    start: int,
+    ndarray: int,
+    wide: bool,
+    binned: bool,
+    first_view: Array,
+    views: Array,
+    bounds: Array,
+    sample: Array,
+    first_nonfinite: Array,
+    counts: Array,
+    channels: Array,
+    table: Array,
+    owners: Array,
+    pool: Array,
+    lanes: Array,
+    keys: Array,
+) -> int:
+    """Add arrays to a tally from `start` on, and give how far it got: it stops when the pool may run out.
+
+    `objects` holds the addresses of C-contiguous NumPy arrays, of float64 if `wide` and else of float32. Reading
+    them in place spares a call for each, which for a small model would cost more than the reduction.
+    """
+    for position in range(start, len(objects)):
+        if binned and owners[0] + PAGES >= len(owners):
+            return position
+        fields = numba.carray(_pointer(objects[position]), _NDARRAY_FIELDS, np.int64)
+        if fields[_HEADER - 1] != ndarray:
+            continue
+        data, tap = _pointer(fields[_HEADER]), np.int64(taps[position])
+        dims = numba.carray(_pointer(fields[_HEADER + 2]), np.int64(i32(fields[_HEADER + 1])), np.int64)
+        size = 1
+        for axis in range(len(dims)):
+            size *= dims[axis]
+        if size == 0:
+            continue
+        bits = numba.carray(data, size, i32)
+        singles, doubles = numba.carray(data, size, np.float32), numba.carray(data, size, np.float64)
+        least, greatest = _span(bits, np.int64(0), size)
+        ordinary = not wide and least > ~_INF and greatest < _INF
+
+        for view in range(first_view[tap], first_view[tap + 1]):
+            row, low, high = views[view, ROW], bounds[view, 0], bounds[view, 1]
+            offset, count = views[view, CHANNEL_START], views[view, CHANNEL_COUNT]
+            inner = _inner_size(dims, size, views[view, AXIS], count)
+            if ordinary:
+                counts[row, 0] += u64(size)
+                unmasked = _value(least, low, high)
+                _widen(sample, row, unmasked, _value(greatest, low, high))
+                if views[view, MASKED] and unmasked <= MASK_FLOOR:
+                    key = _least_unmasked(bits)
+                    unmasked = _value(key, low, high) if key != _INF else MASK_FLOOR
+                if unmasked > MASK_FLOOR and not unmasked >= sample[row, 2]:
+                    sample[row, 2] = unmasked + 0.0
+                for first in range(0, count if inner else 0, keys.shape[1]):
+                    some = count - first if count - first < keys.shape[1] else keys.shape[1]
+                    _channel_spans(bits, inner, first, some, count * inner, keys[0], keys[1])
+                    for c in range(some):
+                        _widen(
+                            channels, offset + first + c, _value(keys[0, c], low, high), _value(keys[1, c], low, high)
+                        )
+                continue
+            for i in range(size):
+                value = doubles[i] if wide else np.float64(singles[i])
+                value = low if value < low else high if value > high else value
+                if value - value == 0:
+                    counts[row, 0] += u64(1)
+                    _widen(sample, row, value, value)
+                    if value > MASK_FLOOR and not value >= sample[row, 2]:
+                        sample[row, 2] = value + 0.0
+                    if inner:
+                        _widen(channels, offset + i // inner % count, value, value)
+                else:
+                    counts[row, 1 if value != value else 2] += u64(1)
+                    if first_nonfinite[0] < 0 and not (views[view, MASKED] and value < 0):
+                        first_nonfinite[0] = row
+
+        if binned and ordinary:
+            top, bottom = _key(greatest) >> 23 & 255, _key(least) >> 23 & 255
+            halves = numba.carray(data, 2 * size, np.uint16)
+            _count_all(halves, top if top > bottom else bottom, tap, table, owners, pool, lanes)
+        elif binned:
+            # Inf keeps its own bins here, since a clamped view of it is finite.
+            for i in range(size):
+                value = doubles[i] if wide else np.float64(singles[i])
+                if value - value == 0:
+                    value = -_LARGEST if value < -_LARGEST else _LARGEST if value > _LARGEST else value
+                if value == value:
+                    _count(table, owners, pool, tap, np.uint16(np.float32(value).view(np.uint32) >> 16))
+    return len(objects)
+
+
+@_compiled
+def move_pages(owners: Array, pool: Array, into_table: Array, into_owners: Array, into_pool: Array) -> None:
+    """Add one pool's counts to another, which must have room, and leave zeros."""
+    for page in range(1, owners[0] + 1):
+        source, target = u64(page * PAGE), _page(into_table, into_owners, u64(owners[page]))
+        for i in range(u64(PAGE)):
+            into_pool[target + i] += pool[source + i]
+            pool[source + i] = 0

@@ -1,0 +1,127 @@
+"""Read an ONNX file. Weights in other files are located and hashed, never loaded."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import onnx
+import xxhash
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from calib.core.errors import CalibError
+
+SMALL_BYTES = 1024
+"""External tensors up to this size are read in, since shape inference needs their values."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A parsed model, whose external tensors name their files relative to `folder`."""
+
+    path: Path
+    proto: ModelProto
+    folder: Path
+    files: list[Path]
+    """The model's own file, then those of its weights."""
+    digest: str
+    external_digests: dict[tuple[str, int, int], bytes]
+    """By `extent`."""
+
+
+def load(path: Path) -> Model:
+    """Read a model, or say what is wrong with the file."""
+    if not path.is_file():
+        raise CalibError(f"{path} is a folder, not an ONNX file" if path.is_dir() else f"there is no model at {path}")
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise CalibError(f"{path} is past the 2 GiB that an ONNX file can hold; larger models use external weights")
+    content = path.read_bytes()
+    proto = _parse(path, content)
+    digest = xxhash.xxh3_128(content)
+    external = [tensor for tensor in _tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
+    files = {name: _locate(path, name) for name in dict.fromkeys(extent(tensor)[0] for tensor in external)}
+    # ONNX Runtime refuses links that lead out of the folder, as those of a Hugging Face cache do.
+    folder = Path(os.path.commonpath([file.parent for file in files.values()] or [path.resolve().parent]))
+    digests = {}
+    for tensor in external:
+        name, offset, length = extent(tensor)
+        hashed = xxhash.xxh3_128()
+        for piece in _pieces(files[name], offset, length):
+            hashed.update(piece)
+        digest.update(hashed.digest())
+        if length <= SMALL_BYTES:
+            tensor.raw_data = b"".join(_pieces(files[name], offset, length))
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+        else:
+            location = next(entry for entry in tensor.external_data if entry.key == "location")
+            location.value = files[name].relative_to(folder).as_posix()
+            digests[extent(tensor)] = hashed.digest()
+    return Model(path, proto, folder, [path, *files.values()], digest.hexdigest(), digests)
+
+
+def extent(tensor: TensorProto) -> tuple[str, int, int]:
+    """The file, offset and length of an external tensor."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    try:
+        return entries["location"], int(entries.get("offset", 0)), int(entries.get("length", 0)) or byte_size(tensor)
+    except (KeyError, ValueError) as error:
+        raise CalibError(f"the weight {tensor.name!r} has a damaged reference to its file: {entries}") from error
+
+
+def byte_size(tensor: TensorProto) -> int:
+    """How much memory a weight takes."""
+    size = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    for dim in tensor.dims:
+        size *= dim
+    return size
+
+
+def _parse(path: Path, content: bytes) -> ModelProto:
+    if content.startswith(b"version https://git-lfs"):
+        raise CalibError(f"{path} is a Git LFS pointer, not the model itself: run `git lfs pull`")
+    try:
+        proto = ModelProto.FromString(content)
+    except DecodeError as error:
+        raise CalibError(f"{path} is cut off, or is not an ONNX model: {error}") from error
+    if not proto.graph.output or not proto.opset_import:
+        raise CalibError(f"{path} is cut off, or is not an ONNX model: it has no graph or no operator set")
+    return proto
+
+
+def _locate(model: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in PurePosixPath(os.path.normpath(name)).parts:
+        raise CalibError(f"{model} keeps its weights at {name!r}, outside its own folder, which ONNX does not allow")
+    for folder in (model.parent, model.resolve().parent):
+        if (folder / name).is_file():
+            return (folder / name).resolve()
+    raise CalibError(f"the weights file {model.parent / name} is missing: it must lie beside {model.name}")
+
+
+def _pieces(file: Path, offset: int, length: int) -> Iterator[bytes]:
+    size = file.stat().st_size
+    if offset < 0 or length < 0 or offset + length > size:
+        raise CalibError(
+            f"the weights file {file} is cut off, or is a Git LFS pointer: "
+            f"it has {size:,} bytes, and the model needs {offset + length:,}"
+        )
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        for start in range(0, length, 1 << 18):
+            yield stream.read(min(1 << 18, length - start))
+
+
+def _tensors(proto: ModelProto) -> Iterator[TensorProto]:
+    def within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+        for node in nodes:
+            for attribute in node.attribute:
+                if attribute.type == attribute.TENSOR:
+                    yield attribute.t
+                elif attribute.type == attribute.GRAPH:
+                    yield from attribute.g.initializer
+                    yield from within(attribute.g.node)
+
+    yield from proto.graph.initializer
+    for holder in (proto.graph, *proto.functions):
+        yield from within(holder.node)

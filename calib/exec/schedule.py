@@ -1,0 +1,133 @@
+"""Decide the steps by which a graph runs, for inputs of each size."""
+
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from calib.exec import cutting, elements, inference
+from calib.exec.analysis import Analysis
+from calib.exec.cutting import Span
+from calib.exec.graph import Graph, Node
+from calib.exec.inference import Shape
+from calib.exec.runtime import CPU, Runtime
+from calib.exec.segment import Segment
+
+NOMINAL_SIZE = 256
+"""Stands for every open dimension but the first, when cuts are placed before any shape is known."""
+
+
+class Taps(NamedTuple):
+    """The numbers of some taps. Their values are `plain` if all are float32 tensors straight from ONNX Runtime."""
+
+    numbers: NDArray[np.int64]
+    plain: bool = False
+
+
+class Step(NamedTuple):
+    """A segment or a control-flow node."""
+
+    work: Segment | Node
+    outputs: list[str]
+    """The tapped ones first."""
+    taps: Taps
+    kept: list[tuple[int, str]]
+    """The outputs that later steps use, with their positions."""
+
+
+class Schedule(NamedTuple):
+    """How a graph runs on inputs of some size."""
+
+    steps: list[tuple[Step, list[str]]]
+    """Each with the values that can be freed after it."""
+    footprint: int
+    """The estimated peak of live activations, in bytes."""
+
+
+class Scheduler:
+    """The schedules of one graph, in which no segment of several nodes taps more than `limit` bytes."""
+
+    def __init__(self, analysis: Analysis, graph: Graph, runtime: Runtime, limit: int, constants: set[str]) -> None:
+        self._analysis, self._graph, self._runtime = analysis, graph, runtime
+        self._limit, self._constants, self._taps = limit, constants, analysis.taps.get(graph, {})
+        self._nodes = [node for node in graph.nodes if constants.isdisjoint(node.outputs)]
+        self.given = [value for value in (*graph.inputs, *graph.captures) if value not in constants]
+        types = {value: analysis.types[value] for value in self.given}
+        self._declared = {v: elements.shape(type_) or () for v, type_ in types.items() if type_.tensor_type.elem_type}
+        self._nominal = tuple(
+            tuple(size if isinstance(size, int) else NOMINAL_SIZE if axis else 1 for axis, size in enumerate(shape))
+            for shape in self._declared.values()
+        )
+        self._last_use = {value: position for position, node in enumerate(self._nodes) for value in node.reads}
+        self._last_use.update(dict.fromkeys(graph.outputs, len(self._nodes)))
+        self._steps: dict[Span, Step | None] = {}
+        self._schedules: dict[tuple[Shape, ...], Schedule] = {}
+        self._lock = threading.Lock()
+
+    def schedule(self, values: Mapping[str, Any] | None = None) -> Schedule:
+        """The steps for these inputs, or for ones of nominal size. Open dimensions count by the next power of two."""
+        shapes = self._nominal
+        if values is not None:
+            shapes = tuple(
+                tuple([size if size in declared else 1 << max(size - 1, 0).bit_length() for size in values[v].shape])
+                for v, declared in self._declared.items()
+            )
+        if shapes not in self._schedules:
+            with self._lock:
+                if shapes not in self._schedules:
+                    self._schedules[shapes] = self._schedule(shapes)
+        return self._schedules[shapes]
+
+    def taps(self, values: list[str], plain: bool = False) -> Taps:
+        """The taps of some of the graph's values."""
+        return Taps(np.array([self._taps[value] for value in values], np.int64), plain)
+
+    def _sizes(self, shapes: tuple[Shape, ...]) -> dict[str, int]:
+        given = dict(zip(self._declared, shapes, strict=True))
+        return inference.sizes(self._analysis.index, self._graph.nodes, self._analysis.types, given)
+
+    @cached_property
+    def _nominal_sizes(self) -> dict[str, int]:
+        return self._sizes(self._nominal)
+
+    @cached_property
+    def _spans(self) -> list[Span]:
+        # Cuts for the cache's sake would cost a transfer on another device, and a pool for each session on threads.
+        cached = self._runtime.provider_names == [CPU] and self._runtime.threads == 1
+        limit = min(cutting.CACHE_BYTES, self._limit) if cached else self._limit
+        return list(cutting.cut(self._nodes, cutting.weigh(self._nodes, self._nominal_sizes, self._taps), limit))
+
+    def _schedule(self, shapes: tuple[inference.Shape, ...]) -> Schedule:
+        sizes = self._nominal_sizes if shapes == self._nominal else self._sizes(shapes)
+        weights = cutting.weigh(self._nodes, sizes, self._taps)
+        live = {value: sizes.get(value, 0) for value in self.given}
+        steps, footprint = [], 0
+        for start, stop in (part for span in self._spans for part in cutting.halve(span, weights, self._limit)):
+            if (start, stop) not in self._steps:
+                self._steps[start, stop] = self._step(start, stop)
+            if step := self._steps[start, stop]:
+                footprint = max(footprint, sum(live.values()) + sum(sizes[value] for value in step.outputs))
+                live.update({value: sizes[value] for _, value in step.kept})
+                dead = [value for value in live if self._last_use.get(value, -1) < stop]
+                live = {value: size for value, size in live.items() if self._last_use.get(value, -1) >= stop}
+                steps.append((step, dead))
+        return Schedule(steps, footprint)
+
+    def _step(self, start: int, stop: int) -> Step | None:
+        nodes = self._nodes[start:stop]
+        produced = [value for node in nodes for value in node.outputs if value]
+        tapped = [value for value in produced if value in self._taps]
+        outputs = tapped + [v for v in produced if v not in self._taps and self._last_use.get(v, -1) >= stop]
+        work: Segment | Node = nodes[0]
+        if not nodes[0].bodies:
+            if not outputs:
+                return None
+            work = Segment(self._analysis, self._runtime, nodes, self._constants, outputs)
+        types = self._analysis.types
+        plain = isinstance(work, Segment) and all(types[v].tensor_type.elem_type == TensorProto.FLOAT for v in tapped)
+        kept = [(position, value) for position, value in enumerate(outputs) if self._last_use.get(value, -1) >= stop]
+        return Step(work, outputs, self.taps(tapped, plain), kept)

@@ -1,0 +1,23 @@
+"""`calib.load`."""
+
+import os
+from pathlib import Path
+
+from calib.core.errors import CalibError
+from calib.io import dumpfile
+from calib.stats import Stats
+
+StatsOrPath = Stats | str | os.PathLike[str]
+
+
+def load(path: str | os.PathLike[str]) -> Stats:
+    """Read a dump."""
+    file = Path(path)
+    if not file.is_file():
+        raise CalibError(f"there is no file {file}")
+    return Stats(dumpfile.read(file), file)
+
+
+def as_stats(stats: StatsOrPath) -> Stats:
+    """Let a public function take a dump or its path."""
+    return stats if isinstance(stats, Stats) else load(stats)

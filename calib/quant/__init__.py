@@ -1,0 +1,1 @@
+"""The hand-off to ONNX Runtime's quantizer, and the measuring of its result."""

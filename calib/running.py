@@ -1,0 +1,46 @@
+"""What the public functions that run a model share: opening it, and describing what was recorded."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numba
+import numpy as np
+import onnx
+import onnxruntime
+
+from calib.core.dataset import DatasetInfo
+from calib.core.dump import Dump
+from calib.core.samples import SampleRows
+from calib.core.totals import Totals
+from calib.exec import probe
+from calib.exec.executor import Executor, Settings
+from calib.exec.runtime import Provider
+
+PathLike = str | os.PathLike[str]
+
+
+def settings(
+    minmax_only: bool = False,
+    memory: int | str | None = None,
+    providers: Sequence[Provider] | None = None,
+    custom_ops: Sequence[PathLike] | PathLike = (),
+    carry: Mapping[str, str] | None = None,
+    set: Mapping[str, Any] | None = None,
+) -> Settings:
+    """The executor's settings from the public keywords."""
+    libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
+    return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, set or {})
+
+
+def dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: DatasetInfo) -> Dump:
+    """The dump of a finished recording."""
+    from importlib.metadata import version
+
+    versions = {module.__name__: module.__version__ for module in (np, onnx, onnxruntime, numba, h5py)}
+    versions["calib"] = version("onnx-calib")
+    return Dump(
+        executor.plan.catalog, totals, samples, [dataset], executor.options(), versions, probe.summarize(executor)
+    )

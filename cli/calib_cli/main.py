@@ -1,0 +1,41 @@
+"""The command's entry point: its verbs, and how errors end it."""
+
+import os
+import pkgutil
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from calib.core.errors import CalibError
+from calib_cli import terminal, verbs
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for verb in pkgutil.iter_modules(verbs.__path__):
+    app.command(verb.name)(getattr(import_module(f"calib_cli.verbs.{verb.name}"), verb.name))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        terminal.say(f"calib {version('onnx-calib')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _calib(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Calibrate ONNX models for quantization: record statistics once, then show, export or quantize from them."""
+
+
+def main() -> None:
+    """Run the command. Bad input ends it with one message and status 1."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        app()
+    except (CalibError, OSError) as error:
+        terminal.note(*f"error: {error}".split("\n"))
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""One module for each verb, holding a function of the same name."""
