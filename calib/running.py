@@ -13,11 +13,13 @@ import onnxruntime
 
 from calib.core.dataset import DatasetInfo
 from calib.core.dump import Dump
+from calib.core.hook import Hook
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
 from calib.exec import probe
 from calib.exec.executor import Executor, Settings
 from calib.exec.runtime import Provider
+from calib.io import package
 
 PathLike = str | os.PathLike[str]
 
@@ -33,6 +35,11 @@ def settings(
     """The executor's settings from the public keywords."""
     libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
     return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, set or {})
+
+
+def executor(model: PathLike, settings: Settings, hooks: Sequence[Hook] = ()) -> Executor:
+    """Open an ONNX file or a ONE package."""
+    return Executor(package.read(Path(model)), settings, hooks)
 
 
 def dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: DatasetInfo) -> Dump:

@@ -68,3 +68,14 @@ def parse(text: str) -> TypeProto:
     if kind == "sparse_tensor":
         return helper.make_sparse_tensor_type_proto(TensorProto.DataType.Value(rest.upper()), None)
     return helper.make_tensor_type_proto(TensorProto.DataType.Value((rest or kind).upper()), None)
+
+
+def spell(type_: TypeProto) -> str:
+    """Undo `parse`."""
+    if type_.HasField("sequence_type"):
+        return f"seq({spell(type_.sequence_type.elem_type)})"
+    if type_.HasField("optional_type"):
+        return f"optional({spell(type_.optional_type.elem_type)})"
+    if type_.HasField("map_type"):
+        return f"map({TensorProto.DataType.Name(type_.map_type.key_type).lower()},{spell(type_.map_type.value_type)})"
+    return f"tensor({TensorProto.DataType.Name(type_.tensor_type.elem_type).lower()})"

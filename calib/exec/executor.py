@@ -1,9 +1,10 @@
 """The executor: a model or a package, ready to run samples past observers."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from calib.core.dataset import Feed
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.core.wiring import Wiring
-from calib.exec import model, plan, runtime
+from calib.exec import model, parallelism, plan, runtime
 from calib.exec.accumulator import digest
 from calib.exec.observers import Showing
 from calib.exec.pipeline import Pipeline
@@ -34,16 +35,16 @@ class Settings:
 
 
 class Executor:
-    """Give `hooks` to have every tensor tapped. `threads` spreads each operator, for samples that run one at a time."""
+    """With `hooks`, every tensor is tapped and samples run one at a time."""
 
-    def __init__(self, wiring: Wiring, settings: Settings, hooks: Sequence[Hook] = (), threads: int = 1) -> None:
+    def __init__(self, wiring: Wiring, settings: Settings, hooks: Sequence[Hook] = ()) -> None:
         for hook in hooks:
             if not all(callable(getattr(hook, name, None)) for name in ("begin_sample", "tensor", "end_sample")):
                 raise CalibError(f"a hook needs the methods begin_sample, tensor and end_sample; {hook!r} lacks one")
         chosen = runtime.configure(settings.providers, settings.custom_ops)
         options = plan.Options(chosen, settings.minmax_only, _bytes(settings.memory), not hooks)
         models = [model.load(path) for path in wiring.models]
-        self.plan = plan.prepare(models, plan.with_threads(options, threads))
+        self.plan = plan.prepare(models, options)
         self.pipeline = Pipeline(self.plan, wiring)
         self.state = State(self.pipeline.inputs, self.pipeline.outputs, settings.carry, settings.fixed)
         self.hooks = hooks
@@ -51,7 +52,19 @@ class Executor:
         """What the data must supply."""
         self.files = [*wiring.files, *(file for each in models for file in each.files), *settings.custom_ops]
         """Everything that was read, so that none of it is overwritten."""
-        self._showing = Showing(self.plan, hooks)
+        self.workers = 1
+        """How many samples to run at once, unless the user says."""
+        self._wiring, self._showing = wiring, Showing(self.plan, hooks)
+
+    def suited(self, samples: int | None) -> "Executor":
+        """This executor with the processors shared out, for at most `samples` that can run at once."""
+        suited = copy.copy(self)
+        suited.workers, threads = parallelism.share(self.plan, 1 if self.hooks else samples)
+        options = self.plan.options
+        models = [analysis.index.model for analysis in self.plan.analyses]
+        suited.plan = plan.prepare(models, replace(options, runtime=replace(options.runtime, threads=threads)))
+        suited.pipeline = Pipeline(suited.plan, self._wiring)
+        return suited
 
     def run(self, index: int, feed: Feed, carried: Feed, recording: Observer | None = None) -> dict[str, Any]:
         """Run one sample, and give the outputs by name. Safe across threads if there are no hooks."""

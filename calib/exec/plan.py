@@ -1,10 +1,9 @@
 """A pipeline's models, prepared once in a process."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,10 +29,10 @@ CACHED_PLANS = 2
 class Options:
     """Everything besides the models on which a plan depends."""
 
-    runtime: Runtime = Runtime()
-    minmax_only: bool = False
-    memory: int = DEFAULT_MEMORY
-    shortcuts: bool = True
+    runtime: Runtime
+    minmax_only: bool
+    memory: int
+    shortcuts: bool
     """Without them every tensor is tapped, as hooks need."""
 
 
@@ -121,10 +120,6 @@ class Plan:
         results = zip(program.run(values, observer), codes, strict=True)
         return [array.astype(elements.dtype(code)) if code in elements.WIDENED else array for array, code in results]
 
-    def footprint(self) -> int:
-        """The estimated bytes that a sample of nominal size needs."""
-        return max(self.program(model).scheduler.schedule().footprint for model in range(len(self.analyses)))
-
 
 _cache: OrderedDict[tuple[tuple[tuple[str, Path, Path], ...], Options], Plan] = OrderedDict()
 _cache_lock = threading.Lock()
@@ -140,13 +135,3 @@ def prepare(models: Sequence[Model], options: Options) -> Plan:
             _cache[key] = Plan(models, options)
         _cache.move_to_end(key)
         return _cache[key]
-
-
-def with_threads(options: Options, threads: int) -> Options:
-    """The same options, with each operator spread over `threads`."""
-    return replace(options, runtime=replace(options.runtime, threads=threads))
-
-
-def cpus() -> int:
-    """How many processors this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -45,7 +45,9 @@ class Schedule(NamedTuple):
     steps: list[tuple[Step, list[str]]]
     """Each with the values that can be freed after it."""
     footprint: int
-    """The estimated peak of live activations, in bytes."""
+    """The estimated peak of memory for activations, in bytes."""
+    volume: int
+    """The estimated bytes of all tapped values."""
 
 
 class Scheduler:
@@ -115,7 +117,8 @@ class Scheduler:
                 dead = [value for value in live if self._last_use.get(value, -1) < stop]
                 live = {value: size for value, size in live.items() if self._last_use.get(value, -1) >= stop}
                 steps.append((step, dead))
-        return Schedule(steps, footprint)
+        # As much again goes to untapped values, and to gaps in ONNX Runtime's arena.
+        return Schedule(steps, 2 * footprint, sum(weights))
 
     def _step(self, start: int, stop: int) -> Step | None:
         nodes = self._nodes[start:stop]

@@ -161,8 +161,7 @@ class _Crew:
     @contextmanager
     def _within_budget(self, program: Program, values: dict[str, Any]) -> Iterator[None]:
         """Wait until the sample's activations fit beside those of the others. One sample may always run."""
-        # As much again goes to untapped values and to gaps in ONNX Runtime's arena.
-        need = 2 * program.scheduler.schedule(values).footprint
+        need = program.scheduler.schedule(values).footprint
         with self._memory:
             self._memory.wait_for(lambda: need <= self._free_bytes or not self._running)
             self._free_bytes -= need
