@@ -1,0 +1,21 @@
+"""Choose ranges for a quantizer, as pure functions of a tensor's statistics."""
+
+from calib.core.ranges.grid import Grid, Range
+from calib.core.ranges.masks import RealValues, real_values
+from calib.core.ranges.methods import METHODS, choose, squared_error
+from calib.core.ranges.policy import Choice, Override, Ranges, by_name, choose_all
+
+__all__ = [
+    "METHODS",
+    "Choice",
+    "Grid",
+    "Override",
+    "Range",
+    "Ranges",
+    "RealValues",
+    "by_name",
+    "choose",
+    "choose_all",
+    "real_values",
+    "squared_error",
+]

@@ -1,0 +1,113 @@
+"""Choose the ranges of many tensors: one method, with overrides for some."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from numbers import Real
+from typing import Any, NamedTuple
+
+from calib.core.dump import Tensor
+from calib.core.errors import CalibError
+from calib.core.keys import Key
+from calib.core.ranges import methods
+from calib.core.ranges.grid import Grid, Range
+
+Override = str | Range | Mapping[str, Any]
+"""A method, a fixed (low, high), or options such as {"method": "percentile", "percentile": 99.9, "bits": 16}."""
+
+_GRID_OPTIONS = ("bits", "symmetric", "power_of_two")
+
+
+class Choice(NamedTuple):
+    """A range, and the grid that it was chosen for."""
+
+    low: float
+    high: float
+    grid: Grid
+
+
+class Ranges(dict[str, Range]):
+    """(low, high) by tensor name, in graph order. Tensors that share a name have the union of their ranges."""
+
+    def __init__(self, chosen: Mapping[Key, Choice], names: Mapping[str, Sequence[Tensor]]) -> None:
+        self.choices = by_name(chosen, names)
+        super().__init__({name: (low, high) for name, (low, high, _) in self.choices.items()})
+        self.by_key = {key: (low, high) for key, (low, high, _) in chosen.items()}
+        """The range of each tensor that has one."""
+        self.empty = [name for name in names if name not in self]
+        """The names that have no range, since they never held a finite value."""
+
+
+class _Rule(NamedTuple):
+    method: str | Range
+    grid: Grid
+    arguments: Mapping[str, Any]
+
+    def apply(self, tensor: Tensor) -> Range | None:
+        if isinstance(self.method, str):
+            return methods.find(tensor, self.method, self.grid, self.arguments)
+        return self.grid.fit(*self.method)
+
+
+def choose_all(
+    tensors: Sequence[Tensor],
+    method: str = "minmax",
+    *,
+    overrides: Mapping[str, Override] | None = None,
+    **options: Any,
+) -> dict[Key, Choice]:
+    """The range of each tensor that has one. `options` are those of `choose`.
+
+    An override applies to the tensors whose name or operator its key matches, with `*` and `?` as wildcards. Where
+    several match, the last wins.
+    """
+    shared = {"method": method, **options}
+    default = _rule(shared, {})
+    special = {pattern: _rule(shared, _options(pattern, value)) for pattern, value in (overrides or {}).items()}
+    used = {name for rule in (default, *special.values()) for name in rule.arguments}
+    methods.arguments(method, {name: options[name] for name in options if name not in {*used, *_GRID_OPTIONS}})
+    rules: dict[Key, _Rule] = {}
+    for pattern, rule in special.items():
+        # Brackets are common in names, so they are no wildcard.
+        wildcard = pattern.replace("[", "[[]")
+        keys = [t.key for t in tensors if fnmatchcase(t.name, wildcard) or t.operator == pattern]
+        if not keys:
+            raise CalibError(f"the override {pattern!r} matches no tensor's name or operator; `calib show` lists them")
+        rules.update(dict.fromkeys(keys, rule))
+    chosen = {}
+    for tensor in tensors:
+        rule = rules.get(tensor.key, default)
+        if found := rule.apply(tensor):
+            chosen[tensor.key] = Choice(*found, rule.grid)
+    return chosen
+
+
+def by_name(chosen: Mapping[Key, Choice], names: Mapping[str, Iterable[Tensor]]) -> dict[str, Choice]:
+    """Give each name the union of its tensors' ranges. A name with none is left out."""
+    united = {}
+    for name, tensors in names.items():
+        if choices := [chosen[tensor.key] for tensor in tensors if tensor.key in chosen]:
+            lows, highs, grids = zip(*choices, strict=True)
+            united[name] = Choice(*grids[0].fit(min(lows), max(highs)), grids[0])
+    return united
+
+
+def _options(pattern: str, override: Override) -> Mapping[str, Any]:
+    if isinstance(override, Mapping):
+        return override
+    if isinstance(override, str):
+        return {"method": override}
+    pair = isinstance(override, tuple | list) and len(override) == 2 and all(isinstance(x, Real) for x in override)
+    if not pair or not -math.inf < override[0] <= override[1] < math.inf:
+        raise CalibError(f"the override {pattern!r} takes a method, or a finite low and high in order; not {override!r}")
+    return {"range": (float(override[0]), float(override[1]))}
+
+
+def _rule(shared: Mapping[str, Any], own: Mapping[str, Any]) -> _Rule:
+    options = {**shared, **own}
+    grid = Grid(**{name: options[name] for name in _GRID_OPTIONS if name in options})
+    if "range" in own:
+        return _Rule(own["range"], grid, {})
+    takes = methods.look_up(options["method"]).defaults
+    given = [name for name in options if name in takes or (name in own and name not in ("method", *_GRID_OPTIONS))]
+    return _Rule(options["method"], grid, methods.arguments(options["method"], {name: options[name] for name in given}))
