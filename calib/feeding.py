@@ -1,25 +1,50 @@
 """Open what a DATA argument names."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
-from calib.core.conform import conform
-from calib.core.dataset import Dataset, DatasetInfo, InputSpec, Sample
+from calib.core.dataset import Dataset, DatasetInfo, InputSpec
+from calib.core.errors import CalibError
+from calib.exec.accumulator import digest
+from calib.io.readers import npy
+from calib.io.readers.batching import Batcher
+from calib.io.readers.fitting import Fitter
+from calib.io.readers.options import parse
+from calib.io.readers.selection import select
+from calib.io.readers.table import open_source
 
 
-def open_dataset(data: Any, specs: Sequence[InputSpec], **options: Any) -> Dataset:
-    """Samples for a model that takes `specs`, from a path or an iterable."""
-    files = [Path(data)] if isinstance(data, str | os.PathLike) else []
-    if files:
-        arrays = dict(np.load(files[0]))
-        data = [{n: a[i : i + 1] for n, a in arrays.items()} for i in range(len(next(iter(arrays.values()))))]
+def open_dataset(data: Any, specs: Sequence[InputSpec], **data_options: Any) -> Dataset:
+    """Samples for a model that takes `specs`, from a path or an iterable. docs/data.md gives the options.
 
-    def samples() -> Iterator[Sample]:
-        for position, item in enumerate(data):
-            yield Sample(position, f"item {position}", conform(item, specs, f"sample {position}").copy)
+    The first item is read at once, so data that is empty or does not suit the model is refused here.
+    """
+    options = parse(data_options)
+    fitter = Fitter(specs, options)
+    name, source = open_source(data, fitter)
+    items = select(source, options)
+    first = next(items, None)
+    if first is None:
+        place = data if isinstance(data, str | os.PathLike) else f"the {name}"
+        used = "; an iterator or a reader can be drawn only once" if source.count is None and not source.files else ""
+        raise CalibError(f"there are no samples in {place}{used}")
+    feed = first.load()
+    batcher = Batcher(fitter, feed, first.where, source.fill)
+    samples = batcher.samples(chain([first._replace(load=feed.copy)], items))
+    count = source.count and -(-min(source.count, options.limit or source.count) // batcher.group)
+    # A file of settings counts by its content, which is in the stamp, and not by its name.
+    settings = {key: value for key, value in options.given().items() if not isinstance(value, Path)}
+    identity = xxhash.xxh3_128_hexdigest(repr((source.stamp or digest(feed), source.count, settings)).encode())
+    info = DatasetInfo(name, identity, options.as_json(), options.random is not None)
+    return Dataset(info, samples, count, list(source.files))
 
-    return Dataset(DatasetInfo(files[0].name if files else type(data).__name__, ""), samples(), None, files)
+
+def read_array(path: str | os.PathLike[str]) -> NDArray[Any]:
+    """The array in one .npy file, read-only. Pickles are refused."""
+    return npy.read_array(Path(path))

@@ -1,0 +1,1 @@
+"""The readers of data. `table.py` picks one for a DATA argument."""

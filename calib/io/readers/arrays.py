@@ -1,0 +1,103 @@
+"""Arrays that hold a whole dataset, split along their first axis."""
+
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from calib.core.conform import as_array, fitted_shape
+from calib.core.dataset import Feed, InputSpec
+from calib.core.errors import CalibError
+from calib.io.readers import files, limits, npy
+from calib.io.readers.fitting import Fitter
+from calib.io.readers.source import Item, Source
+
+
+def read_npy(path: Path, fitter: Fitter) -> Source:
+    """One array, for a model with one input."""
+    source = split({fitter.sole(str(path)).name: npy.open_array(path)}, str(path), fitter)
+    return replace(source, stamp=files.stamp(path), files=[path])
+
+
+def read_npz(path: Path, fitter: Fitter) -> Source:
+    """Arrays named after the inputs."""
+    with closing(npy.Archive(path)) as archive:
+        names = fitter.match(list(archive.members), str(path))
+        arrays = {name: archive.open(member, fitter.options.shuffle) for name, member in names.items()}
+    sums = [(archive.members[member].CRC, archive.members[member].file_size) for member in names.values()]
+    return replace(split(arrays, str(path), fitter), stamp=repr(sums).encode(), files=[path])
+
+
+def read_memory(data: Any, fitter: Fitter) -> Source:
+    """An array, or a mapping of arrays, that the caller holds."""
+    where = "the data"
+    if isinstance(data, Mapping):
+        values = {name: data[key] for name, key in fitter.match(list(data), where).items()}
+    else:
+        values = {fitter.sole(where).name: data}
+    arrays = {spec.name: as_array(values[spec.name], spec, where) for spec in fitter.specs if spec.name in values}
+    hashed = xxhash.xxh3_128()
+    for array in arrays.values():
+        spread = array.flat[:: (array.size >> 20) | 1]
+        hashed.update(repr(spread.tolist()).encode() if array.dtype.hasobject else spread.tobytes())
+    return replace(split(arrays, where, fitter), stamp=hashed.digest())
+
+
+def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> Source:
+    """An item for each row of some arrays, which are named after inputs and need only a shape, a type and slicing."""
+    shared, sliced = {}, []
+    for spec in fitter.specs:
+        if spec.name not in arrays:
+            continue
+        array = arrays[spec.name]
+        whole = _is_whole(array.shape, spec, fitter)
+        size = math.prod(array.shape[0 if whole else 1 :]) * array.dtype.itemsize
+        limits.check(f"a sample of {where}", size, limits.SAMPLE_BYTES, "bytes")
+        if whole:
+            shared[spec.name] = array[:] if array.shape else array[()]
+        else:
+            # A row keeps the first axis as its batch, unless it has an axis for that already.
+            stacked = spec.kind == "sequence" or (spec.shape is not None and len(array.shape) > len(spec.shape))
+            sliced.append((spec.name, array, stacked))
+    counts = {name: array.shape[0] for name, array, _ in sliced}
+    if len(set(counts.values())) > 1:
+        lengths = ", ".join(f"{name!r} has {count:,}" for name, count in counts.items())
+        raise CalibError(f"the arrays of {where} must have a row for each sample, but {lengths}")
+    count = max(counts.values(), default=1)
+    limits.check(where, count, limits.ITEMS, "rows")
+
+    def read(row: int) -> dict[str, Any]:
+        values = shared.copy()
+        for name, array, stacked in sliced:
+            rows = array[row : row + 1]
+            values[name] = rows[0] if stacked else rows
+        return values
+
+    def load(row: int, place: str) -> Feed:
+        return fitter.fit(read(row), place)
+
+    def item(row: int) -> Item:
+        place = f"{where}, row {row}"
+        return Item(f"row {row}", place, partial(fitter.fit, read(row), place) if eager else partial(load, row, place))
+
+    # Threads load out of order, which a compressed stream cannot serve.
+    eager = any(isinstance(array, npy.Rows) and array.in_order for array in arrays.values())
+    return Source(item, count)
+
+
+def _is_whole(shape: tuple[int, ...], spec: InputSpec, fitter: Fitter) -> bool:
+    """Whether an array is one value for the input, not a row for each sample."""
+    if not shape or spec.shape is None or spec.kind != "tensor":
+        return not shape
+    if spec.name not in fitter.batched:
+        return fitted_shape(shape, spec.shape) is not None
+    if len(shape) >= len(spec.shape):
+        return False
+    # With an axis too few, it lacks either its batch axis or a lone channel. What fits neither is refused whole.
+    fitted = fitted_shape(shape, (None, *spec.shape[1:]))
+    return fitted is None or fitted[0] == 1

@@ -1,0 +1,86 @@
+"""Open the user's files, with errors that name them."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from calib.core.errors import CalibError
+from calib.io.readers import limits
+
+LFS_POINTER = b"version https://git-lfs"
+_PIECES, _PIECE_BYTES = 256, 1 << 16
+
+
+def check(path: Path) -> None:
+    """Refuse what is not a file with data in it."""
+    with reading(path, "a file"):
+        if not path.is_file():
+            raise CalibError(f"{path} is not a regular file" if path.exists() else f"there is no file {path}")
+        with path.open("rb") as file:
+            start = file.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
+        raise CalibError(f"{path} is a Git LFS pointer, not the data itself: run `git lfs pull`")
+    if not start:
+        raise CalibError(f"{path} is empty: there are no samples in it")
+
+
+@contextmanager
+def reading(where: Path | str, kind: str) -> Iterator[None]:
+    """Report a library's failure to read `kind` of file. Parsers raise errors of every class on damaged input."""
+    try:
+        yield
+    except CalibError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise CalibError(f"cannot read {where}: {os.strerror(error.errno)}") from error
+        raise CalibError(f"{where} is cut off or damaged, or is not {kind}: {error}") from error
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    with reading(path, "UTF-8 text"), path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(iter(lambda: file.readline(limits.LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > limits.LINE_CHARACTERS:
+                raise CalibError(f"{path}, line {number} is past the limit of {limits.LINE_CHARACTERS:,} characters")
+            if "\0" in line:
+                raise CalibError(f"{path}, line {number} holds a NUL character: save the file as UTF-8 text")
+            if text := line.strip():
+                yield number, text
+
+
+def config(path: Path) -> dict[str, Any]:
+    """A JSON object."""
+    check(path)
+    limits.check(str(path), path.stat().st_size, limits.CONFIG_BYTES, "bytes")
+    with reading(path, "JSON"):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise CalibError(f"{path} holds a JSON {type(content).__name__}, not an object of settings")
+    return content
+
+
+def stamp(path: Path) -> bytes:
+    """A hash of a file's size and content: all of it up to 16 MiB, and evenly spread pieces of a larger one."""
+    with reading(path, "a file"), path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        hashed = xxhash.xxh3_128(str(size).encode())
+        for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
+            file.seek(start)
+            hashed.update(file.read(_PIECE_BYTES))
+    return hashed.digest()
+
+
+def stamp_all(labels: Iterable[str], first: Iterable[Path]) -> bytes:
+    """A hash of many files' names and the first sample's content, so that mending a later file leaves it the same."""
+    return xxhash.xxh3_128_digest("\0".join(labels).encode()) + b"".join(map(stamp, first))
+
+
+def label(name: str) -> str:
+    """A file's name as valid Unicode."""
+    return os.fsencode(name).decode(errors="replace")
