@@ -1,21 +1,22 @@
 """`calib.record`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from calib import running
-from calib.core import samples
+from calib import cluster, interrupts, resuming, running, tasks
+from calib.core import shards
+from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
-from calib.exec import plan
 from calib.exec import workers as threads
-from calib.exec.accumulator import Accumulator
-from calib.exec.executor import Executor
 from calib.exec.runtime import Provider
 from calib.feeding import open_dataset
-from calib.io import atomic, package
+from calib.io import dumpfile, locking
+from calib.io.checkpoint import Checkpoint
+from calib.journal import Journal, Part, SavedJournal
 from calib.running import PathLike
 from calib.stats import Stats
 
@@ -33,31 +34,92 @@ def record(
     providers: Sequence[Provider] | None = None,
     custom_ops: Sequence[PathLike] = (),
     memory: int | str | None = None,
+    resume: bool = False,
+    shard: str | tuple[int, int] | None = None,
+    scheduler: str | None = None,
+    client: Any = None,
     progress: Callable[[int, int | None], None] | None = None,
     **data_options: Any,
 ) -> Stats:
-    """Run a model, or the models of a ONE package, over `data`, and give the statistics of every float tensor."""
+    """Run a model over data, and give the statistics of every float tensor.
+
+    Args:
+        model: An ONNX file, or the folder of a ONE package.
+        data: A file, a folder, "loader.py:function", or any iterable of {input name: array}.
+        out: The dump to write. With it, the run keeps a checkpoint beside that path, and per-sample rows stream to
+            disk, so that memory stays flat.
+        minmax_only: Drop histograms and per-channel ranges.
+        workers: How many samples run at once; by default one for each processor, or one for each thread of a cluster.
+            The statistics do not depend on it.
+        carry: {output: input}, to feed each sample the state that the one before it left.
+        set: {input: value}, to fix an input or to start a carried one.
+        hooks: Objects that see every tensor of every sample that runs, in order. See `calib.Hook`.
+        providers: ONNX Runtime's execution providers, in order of preference, as names or (name, options).
+        custom_ops: Libraries of custom operators.
+        memory: The budget for activations, in bytes or as "512M". The default is 2G.
+        resume: Go on from the checkpoint of `out`, or from the start if there is none.
+        shard: "I/N" or (I, N), to record only the samples whose index is I modulo N. With `carry`, whole sequences
+            are dealt out. `calib.merge` joins the shards.
+        scheduler: The address of a Dask scheduler, whose workers then run the samples.
+        client: A `dask.distributed.Client` to use in place of `scheduler`.
+        progress: Called with how many samples are done, and how many there are if that is known.
+        **data_options: How `data` is read, as the flags of `calib record`: limit, shuffle, batch_size, tokenizer...
+
+    Raises:
+        CalibError: For any bad input. A dump that was at `out` stays as it was.
+    """
+    remote = scheduler is not None or client is not None
     if workers is not None and workers < 1:
         raise CalibError(f"--workers must be at least 1, not {workers}")
+    if resume and out is None:
+        raise CalibError("resume=True needs out=, beside which the checkpoint lies")
+    if remote and hooks:
+        raise CalibError("hooks run in this process, so they cannot be used with a cluster")
+    part = shards.parse(shard)
     settings = running.settings(minmax_only, memory, providers, custom_ops, carry, set)
-    executor = Executor(package.read(Path(model)), settings, hooks)
+    executor = running.executor(model, settings, hooks)
     dataset = open_dataset(data, executor.inputs, **data_options)
-    sources = (*executor.files, *dataset.files)
-    if out is not None:
-        atomic.check_output(Path(out), sources)
-    accumulator, blocks, done = Accumulator(executor.plan), [], 0
-    with closing(threads.run(executor, dataset.samples, workers or plan.cpus())) as batches:
-        for batch in batches:
-            blocks.append(accumulator.add(batch.recording, batch.samples))
-            done += len(batch.samples)
-            if progress:
-                progress(done, dataset.count)
-    if not blocks:
-        raise CalibError(f"there are no samples in {dataset.info.name}")
-    stats = Stats(
-        running.dump(executor, accumulator.totals(), samples.concatenate(blocks), dataset.info), None, sources
-    )
-    if out is not None:
-        stats.save(out)
-        stats.path = Path(out)
-    return stats
+    executor = executor.suited(dataset.count)
+    info, sources = shards.holding(dataset.info, [part]), (*executor.files, *dataset.files)
+    selection = shards.Selection(dataset.samples, part, executor.state.starts_sequence if carry else None)
+    samples = iter(selection)
+    total = None if dataset.count is None or (carry and part != shards.WHOLE) else part.size(dataset.count)
+
+    def run(journal: Journal) -> None:
+        results: Generator[threads.Batch | Part, None, None]
+        if remote:
+            work = tasks.prepare(model, settings, executor, data, data_options, dataset, workers or 1)
+            results = cluster.run(work, executor, samples, total, journal.carried, scheduler, client)
+        else:
+            results = threads.run(executor, samples, workers or executor.workers, journal.carried)
+        with closing(results):
+            for each in results:
+                journal.add(each)
+                if progress:
+                    progress(journal.samples, total)
+        if not selection.drawn:
+            raise CalibError(f"there are no samples in {info.name}")
+
+    def dump(journal: Journal) -> Dump:
+        return running.dump(executor, journal.totals(), journal.rows(), info)
+
+    if out is None:
+        journal = Journal(executor.plan)
+        run(journal)
+        return Stats(dump(journal), None, sources)
+
+    path = Path(out)
+    with locking.claiming(path, sources):
+        checkpoint, job = Checkpoint(path), resuming.describe(executor, dataset, info)
+        resumed = resuming.resume(checkpoint, job, samples, workers or executor.workers) if resume else None
+        journal = SavedJournal(executor.plan, checkpoint, job, resumed)
+        with journal.saving_on_failure():
+            with journal.saving_regularly():
+                run(journal)
+            result = dump(journal)
+            checkpoint.draft(result, journal.all_rows())
+        with interrupts.deferred():
+            checkpoint.finish()
+        if len(result.samples) < journal.samples:
+            result = replace(result, samples=dumpfile.read(path).samples)
+    return Stats(result, path, sources)

@@ -1,0 +1,137 @@
+"""Run samples on a Dask cluster, and hand back their results in order.
+
+Each task takes a stretch of consecutive samples that lasts a few seconds. So a lost worker costs little, slow workers
+take fewer tasks, and what has come back is always the first so many samples, as a checkpoint needs.
+"""
+
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from calib.core import blocks
+from calib.core.dataset import Feed, Sample
+from calib.core.errors import CalibError, needs_extra
+from calib.exec.executor import Executor
+from calib.journal import Part
+from calib.tasks import Result, Work, record_stretch
+
+TASK_SECONDS = 8.0
+TASK_BYTES = 16 << 20
+"""Of the samples that a task brings with it."""
+TASK_BLOCKS = 4
+"""Of the rows that it gives back."""
+TASKS_PER_THREAD = 2
+FIRST_SIZE, GROWTH = 4, 8
+CONNECT_SECONDS = 10
+
+
+class _Stretch(NamedTuple):
+    samples: list[Any]
+    continues: bool
+    """Whether it starts in the middle of a sequence, and so needs the state that the one before it leaves."""
+
+
+def run(
+    work: Work,
+    executor: Executor,
+    samples: Iterable[Sample],
+    total: int | None,
+    carried: Feed,
+    scheduler: str | None,
+    client: Any,
+) -> Generator[Part, None, None]:
+    """Give results in order, then raise the first error if there was one. Closing it cancels the tasks."""
+    cutter = _Cutter(work, executor)
+    pending: deque[Any] = deque()
+
+    def collect(leaving: int) -> Iterator[Part]:
+        nonlocal carried
+        while pending and (len(pending) > leaving or pending[0].done()):
+            result: Result = pending[0].result()
+            pending.popleft()
+            if done := len(result.part.rows):
+                carried = result.part.carried
+                cutter.size = max(1, min(int(TASK_SECONDS * done / result.seconds), GROWTH * done, largest))
+                yield result.part
+            if result.error:
+                raise result.error
+
+    with _connected(scheduler, client) as client:
+        try:
+            for number, stretch in enumerate(cutter.stretches(samples)):
+                # Asked each time, since workers come and go.
+                slots = TASKS_PER_THREAD * max(1, sum(client.nthreads().values()))
+                largest = min(TASK_BLOCKS * blocks.length(executor.plan.catalog), total // slots if total else 1 << 62)
+                if stretch.continues:
+                    yield from collect(0)
+                state = carried if stretch.continues else {}
+                pending.append(_submit(client, work, number, stretch.samples, state))
+                yield from collect(slots - 1)
+            yield from collect(0)
+        finally:
+            while pending:
+                pending.pop().release()
+    if cutter.reading_error:
+        raise cutter.reading_error
+
+
+class _Cutter:
+    """Cuts samples into stretches of `size`, which may change as it goes."""
+
+    def __init__(self, work: Work, executor: Executor) -> None:
+        self._by_position, self._state = work.source is not None, executor.state
+        self.size = FIRST_SIZE
+        self.reading_error: Exception | None = None
+
+    def stretches(self, samples: Iterable[Sample]) -> Iterator[_Stretch]:
+        """A stretch ends where a sequence does, if that is soon."""
+        stretch, weight = None, 0
+        try:
+            for sample in samples:
+                feed = {} if self._by_position else sample.load()
+                starts = self._state.starts_sequence(feed)
+                if stretch and (len(stretch.samples) >= self.size * (1 if starts else 16) or weight >= TASK_BYTES):
+                    yield stretch
+                    stretch, weight = None, 0
+                stretch = stretch or _Stretch([], not starts)
+                stretch.samples.append(sample.position if self._by_position else sample._replace(load=feed.copy))
+                weight += sum(getattr(value, "nbytes", 0) for value in feed.values())
+        except Exception as error:  # The samples before it still count.
+            self.reading_error = error
+        if stretch:
+            yield stretch
+
+
+def _submit(client: Any, work: Work, number: int, samples: list[Any], carried: Feed) -> Any:
+    with warnings.catch_warnings():
+        # Dask advises scattering, but scattered data is lost with its worker, and a task's own arguments are not.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        # As a partial, the samples are not searched for futures.
+        task = partial(record_stretch, work, samples, carried)
+        return client.submit(task, key=f"calib-{work.token}-{number}", priority=-number)
+
+
+@contextmanager
+def _connected(scheduler: str | None, client: Any) -> Iterator[Any]:
+    with needs_extra("dask"):
+        import distributed
+
+    if client is not None and (scheduler is not None or not isinstance(client, distributed.Client)):
+        raise CalibError("give either client=, a dask.distributed.Client, or scheduler=, the address of a scheduler")
+    try:
+        connected = client or distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise CalibError(f"cannot reach a Dask scheduler at {scheduler!r}: {error}") from error
+    try:
+        yield connected
+    except distributed.KilledWorker as error:
+        raise CalibError("several Dask workers died on the same samples: give them more memory") from error
+    except (CancelledError, distributed.comm.CommClosedError) as error:
+        raise CalibError(f"the Dask cluster was lost: {error}") from error
+    finally:
+        if connected is not client:
+            connected.close()

@@ -1,0 +1,18 @@
+"""Blocks of per-sample rows, as they stream to and from files."""
+
+import numpy as np
+
+from calib.core.catalog import Catalog
+from calib.core.samples import BLOCK_BYTES, SampleRows
+
+
+def length(catalog: Catalog) -> int:
+    """How many samples' rows take a few megabytes."""
+    return max(1, BLOCK_BYTES // (16 * len(catalog.tensors) + 512))
+
+
+def empty(catalog: Catalog) -> SampleRows:
+    """The rows of no samples."""
+    whole, hashes = np.empty(0, np.int64), np.empty(0, np.uint64)
+    extremes, unmasked = np.empty((0, len(catalog.tensors), 2)), np.empty((0, len(catalog.masked)))
+    return SampleRows(whole, whole, np.empty(0, object), hashes, whole, whole, extremes, unmasked)

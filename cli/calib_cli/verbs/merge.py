@@ -1,0 +1,26 @@
+"""`calib merge`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import calib
+from calib_cli import progress, terminal
+
+
+def merge(
+    dumps: Annotated[list[Path], typer.Argument(help="Shards of one dataset, or dumps of different data.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The dump to write.")],
+) -> None:
+    """Join dumps of one model, in any order."""
+    with (
+        warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
+        progress.bar("Merging") as report,
+    ):
+        stats = calib.merge(dumps, out, progress=report)
+    kind = "random samples" if stats.dump.random else "samples"
+    terminal.say(f"Merged {stats.samples:,} {kind} in {out}")
+    for warning in caught:
+        terminal.note(f"warning: {warning.message}")
