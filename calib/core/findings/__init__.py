@@ -1,0 +1,25 @@
+"""What will hurt a model quantized from a dump. docs/inspect.md gives each check's rule."""
+
+from calib.core.dump import Dump
+from calib.core.findings import coverage, precision, samples
+from calib.core.findings.finding import Finding
+from calib.core.histogram import Floats
+
+NOTHING = "No findings: nothing stands out, and the ranges have settled."
+
+
+def find(dump: Dump, sqnr: Floats) -> list[Finding]:
+    """At most one finding of each kind, worst first. `sqnr` is each tensor's estimate."""
+    spread = samples.read_spread(dump)
+    stretchers = samples.find_stretchers(spread)
+    found = [
+        samples.nonfinite(dump),
+        coverage.random(dump),
+        samples.stretched(dump, spread, stretchers),
+        coverage.unused(dump),
+        coverage.unvarying(dump),
+        precision.outlier_channels(dump),
+        precision.low_sqnr(dump, sqnr),
+        samples.unsettled(spread, stretchers),
+    ]
+    return [finding for finding in found if finding]

@@ -1,0 +1,73 @@
+"""What the plots draw, in a notebook and in the report alike. A mask's fill is left out of all of it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from calib.core import ranges
+from calib.core.dump import Dump, Tensor
+from calib.core.histogram import Floats
+from calib.core.ranges.spread import Spread
+
+
+class Envelope(NamedTuple):
+    """Pairs of min and max, merged `group` at a time."""
+
+    group: int
+    extremes: Floats
+
+
+def group_size(count: int, most: int) -> int:
+    """How many of `count` things to take at a time, to be left with at most `most`."""
+    return max(1, -(-count // most))
+
+
+def envelope(extremes: Floats, most: int) -> Envelope:
+    """Merge neighbours until at most `most` are left. No outlier is lost."""
+    group = group_size(len(extremes), most)
+    starts = np.arange(0, len(extremes), group)
+    lows, highs = np.fmin.reduceat(extremes[:, 0], starts), np.fmax.reduceat(extremes[:, 1], starts)
+    return Envelope(group, np.stack([lows, highs], axis=1))
+
+
+def bars(tensor: Tensor, count: int) -> tuple[Floats, Floats] | None:
+    """The edges and heights of `count` equal bars from min to max; None without a histogram of several values."""
+    values = ranges.real_values(tensor)
+    if tensor.dump.minmax_only or values.min is None or values.max is None:
+        return None
+    spread = Spread(values.histogram, values.min, values.max)
+    if spread.low == spread.high:
+        return None
+    edges, total = np.linspace(spread.low, spread.high, count + 1), float(values.histogram.counts.sum())
+    return edges, np.diff((spread.below(edges[1:-1]) * total).round(), prepend=0, append=total)
+
+
+def methods(dump: Dump) -> list[str]:
+    """The range methods that a dump supports."""
+    return [name for name, method in ranges.METHODS.items() if not (method.needs_histogram and dump.minmax_only)]
+
+
+def method_ranges(tensor: Tensor) -> dict[str, ranges.Range]:
+    """The range by each of `methods`, at its default parameters; none if it never held a value."""
+    return {method: ends for method in methods(tensor.dump) if (ends := ranges.choose(tensor, method))}
+
+
+def network(dump: Dump) -> Floats:
+    """(tensors, 2): min and max, NaN for a constant."""
+    extremes = dump.totals.extremes.copy()
+    for row, info in enumerate(dump.catalog.tensors):
+        if info.constant:
+            extremes[row] = np.nan
+        elif info.mask_role:
+            values = ranges.real_values(Tensor(dump, row))
+            extremes[row] = np.array([values.min, values.max], float)
+    return extremes
+
+
+def linear_reach(extremes: Floats) -> float | None:
+    """Where an axis for these ranges should turn logarithmic; None if they are alike enough for a linear one."""
+    peaks = np.abs(extremes).max(axis=1)
+    peaks = peaks[peaks > 0]
+    if not len(peaks) or peaks.max() < 20 * np.median(peaks):
+        return None
+    return float(10 ** np.floor(np.log10(np.median(peaks))))

@@ -1,0 +1,100 @@
+"""Matplotlib plots of a tensor and of a whole dump."""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle
+
+import numpy as np
+
+from calib.core import views
+from calib.core.dump import Dump, Tensor
+from calib.core.errors import CalibError, needs_extra
+from calib.core.findings.finding import counted
+from calib.core.histogram import Floats
+
+with needs_extra("notebook"):
+    from matplotlib import pyplot
+    from matplotlib.axes import Axes
+    from matplotlib.ticker import MaxNLocator
+
+BARS, MOST_BANDS = 128, 1024
+FILL = "#7fa6cf"
+LINES = ("#222222", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#0044aa", "#8c564b")
+DASHES = ("-", "--", "-.", ":")
+
+
+def tensor(tensor: Tensor, ax: Axes | Sequence[Axes] | None, kind: str | None) -> Axes:
+    """Draw the view `kind`, or each view that applies for as long as there are axes, and give the first axes."""
+    if kind is not None and kind not in VIEWS:
+        raise CalibError(f"there is no plot of the kind {kind!r}; choose from {', '.join(VIEWS)}")
+    absent = {"histogram": tensor.dump.minmax_only, "channels": tensor.channel_axis is None}
+    if kind and absent.get(kind):
+        why = "record without --minmax-only" if tensor.dump.minmax_only else "only the input of weights has them"
+        raise CalibError(f"{tensor.name!r} has no {kind}: {why}")
+    kinds = [kind] if kind else [name for name in VIEWS if not absent.get(name)]
+    axes = _axes(ax, len(kinds), (max(6, 4.6 * len(kinds)), 3.6))
+    for each, name in zip(axes, kinds, strict=False):
+        VIEWS[name](each, tensor)
+    entitle = axes[0].figure.suptitle if ax is None else axes[0].set_title
+    entitle(_title(tensor.dump, f"{tensor.name}  {tensor.key}"), parse_math=False, fontsize="medium")
+    return axes[0]
+
+
+def network(dump: Dump, ax: Axes | None) -> Axes:
+    """Draw each tensor's range in graph order."""
+    ax, extremes = _axes(ax, 1, (10, 3.6))[0], views.network(dump)
+    if reach := views.linear_reach(extremes):
+        ax.set_yscale("symlog", linthresh=reach)
+    _bands(ax, extremes, "tensor, in graph order")
+    models = ", ".join(model.name for model in dump.catalog.models)
+    ax.set_title(_title(dump, f"{models} over {counted(len(dump.samples), 'sample')}"), parse_math=False)
+    return ax
+
+
+def _histogram(ax: Axes, tensor: Tensor) -> None:
+    ax.set(xlabel="value", ylabel="count")
+    bars = views.bars(tensor, BARS)
+    if bars is None:
+        text = "no finite values" if tensor.min is None else f"only {tensor.max:g}"
+        ax.text(0.5, 0.5, text, ha="center", transform=ax.transAxes)
+        return
+    edges, heights = bars
+    ax.stairs(heights, edges, fill=True, color=FILL)
+    ax.set(yscale="log", ylim=(0.5, 3 * heights.max()))
+    ranges = views.method_ranges(tensor)
+    for (method, ends), colour, dashes in zip(ranges.items(), cycle(LINES), cycle(DASHES)):
+        ax.vlines(ends, 0, 1, colour, dashes, method, transform=ax.get_xaxis_transform(), linewidth=1.2)
+    ax.legend(fontsize="small", frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.18))
+
+
+def _channels(ax: Axes, tensor: Tensor) -> None:
+    _bands(ax, tensor.dump.totals.channels[tensor.row], f"channel (axis {tensor.channel_axis})")
+
+
+def _samples(ax: Axes, tensor: Tensor) -> None:
+    _bands(ax, tensor.unmasked_per_sample, "sample")
+
+
+VIEWS: dict[str, Callable[[Axes, Tensor], None]] = {"histogram": _histogram, "channels": _channels, "samples": _samples}
+
+
+def _bands(ax: Axes, extremes: Floats, label: str) -> None:
+    group, merged = views.envelope(extremes, MOST_BANDS)
+    edges = np.minimum(np.arange(len(merged) + 1) * group, len(extremes)) - 0.5
+    # The outline keeps a band visible when it is thinner than a pixel.
+    ax.fill_between(np.repeat(edges, 2)[1:-1], *np.repeat(merged, 2, axis=0).T, color=FILL, linewidth=0.8)
+    ax.set(xlabel=label, ylabel="min to max")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    ax.grid(axis="y", alpha=0.3)
+
+
+def _axes(ax: Axes | Sequence[Axes] | None, count: int, size: tuple[float, float]) -> list[Axes]:
+    if ax is None:
+        return list(pyplot.subplots(1, count, figsize=size, layout="constrained", squeeze=False)[1][0])
+    axes = list(np.array(ax, object).ravel())
+    if not axes or not all(isinstance(each, Axes) for each in axes):
+        raise CalibError(f"ax takes Matplotlib axes, not {ax!r}; a tensor's view is chosen with kind=")
+    return axes
+
+
+def _title(dump: Dump, text: str) -> str:
+    return f"{text} (random data)" if dump.random else text
