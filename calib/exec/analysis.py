@@ -55,6 +55,7 @@ def analyse(index: Index, runtime: Runtime, first_tap: int, per_channel: bool, u
     recorded = [entry for entry, reason in zip(index.entries, reasons, strict=True) if not reason]
     homes = {entry.value: entry.graph for entry in reversed(recorded) if entry.value not in constants}
     derived = shortcuts.derive(index, types, axes, homes) if use_shortcuts else {}
+    shortcuts.bypass_copies(index, derived)
     taps: dict[Graph, dict[str, int]] = {}
     rows: dict[int, list[int]] = {}
 

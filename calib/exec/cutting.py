@@ -11,6 +11,7 @@ from calib.exec.graph import Node
 from calib.exec.inference import Types
 
 CACHE_BYTES = 8 << 20
+LIGHT_BYTES = 32 << 20
 MAX_NODES = 500
 """ONNX Runtime's set-up time grows faster than the number of outputs."""
 

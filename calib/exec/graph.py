@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from calib.core.catalog import SubgraphInfo
 from calib.core.keys import Key
-from calib.exec.model import Model
+from calib.exec.model import Model, byte_size
 
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 
@@ -88,6 +89,11 @@ class Index:
     outputs: dict[tuple[int, int, int], Key] = field(default_factory=dict)
     subgraphs: list[SubgraphInfo] = field(default_factory=list)
     opsets: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The size of all the weights."""
+        return sum(map(byte_size, self.weights.values()))
 
     def constants(self, overridden: frozenset[str] = frozenset()) -> set[str]:
         """The values that are the same on every run, when samples supply the initializers in `overridden`."""

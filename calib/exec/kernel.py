@@ -21,7 +21,7 @@ PAGE, PAGES = 128, 512
 """Bins in a page, and pages in a histogram."""
 LANES = 4
 """Neighbouring elements count in separate lanes: adding to one counter again and again stalls the processor."""
-DIRECT_LIMIT = 1 << 14
+DIRECT_LIMIT = 1 << 12
 """Below this many elements, emptying the lanes costs more than it saves."""
 
 # The columns of a table of views.
@@ -42,7 +42,7 @@ def _compiled(function: Function) -> Function:
 
 
 def _inner(function: Function) -> Function:
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
 
 

@@ -1,19 +1,25 @@
-"""Read an ONNX file. Weights in other files are located and hashed, never loaded."""
+"""Read an ONNX file. Weights in other files, and large ones, are located and hashed, never loaded."""
 
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import onnx
 import xxhash
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from calib.core.errors import CalibError
+from calib.exec.outline import OWN_FILE, outline
 
 SMALL_BYTES = 1024
 """External tensors up to this size are read in, since shape inference needs their values."""
+OUTLINE_BYTES = 16 << 20
+"""From this size on, a file's own large weights stay in it, as external ones do."""
+
+Stamp = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +34,14 @@ class Model:
     digest: str
     external_digests: dict[tuple[str, int, int], bytes]
     """By `extent`."""
+    stamps: dict[Path, Stamp]
+    """Of the files in which weights were left."""
+
+    def check_unchanged(self) -> None:
+        """Call before ONNX Runtime reads weights from the files."""
+        for file, stamp in self.stamps.items():
+            if not file.is_file() or _stamp(file) != stamp:
+                raise CalibError(f"{file} was changed or removed while its weights were in use")
 
 
 def load(path: Path) -> Model:
@@ -36,9 +50,10 @@ def load(path: Path) -> Model:
         raise CalibError(f"{path} is a folder, not an ONNX file" if path.is_dir() else f"there is no model at {path}")
     if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise CalibError(f"{path} is past the 2 GiB that an ONNX file can hold; larger models use external weights")
-    content = path.read_bytes()
-    proto = _parse(path, content)
-    digest = xxhash.xxh3_128(content)
+    stamps = {path.resolve(): _stamp(path)}
+    proto, digest = _parse(path), xxhash.xxh3_128()
+    for piece in _pieces(path, 0, path.stat().st_size):
+        digest.update(piece)
     external = [tensor for tensor in _tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
     files = {name: _locate(path, name) for name in dict.fromkeys(extent(tensor)[0] for tensor in external)}
     # ONNX Runtime refuses links that lead out of the folder, as those of a Hugging Face cache do.
@@ -49,7 +64,8 @@ def load(path: Path) -> Model:
         hashed = xxhash.xxh3_128()
         for piece in _pieces(files[name], offset, length):
             hashed.update(piece)
-        digest.update(hashed.digest())
+        if name != OWN_FILE:
+            digest.update(hashed.digest())
         if length <= SMALL_BYTES:
             tensor.raw_data = b"".join(_pieces(files[name], offset, length))
             tensor.ClearField("data_location")
@@ -58,7 +74,8 @@ def load(path: Path) -> Model:
             location = next(entry for entry in tensor.external_data if entry.key == "location")
             location.value = files[name].relative_to(folder).as_posix()
             digests[extent(tensor)] = hashed.digest()
-    return Model(path, proto, folder, [path, *files.values()], digest.hexdigest(), digests)
+    stamps = {file: stamps.get(file) or _stamp(file) for file in files.values()}
+    return Model(path, proto, folder, [path, *files.values()], digest.hexdigest(), digests, stamps)
 
 
 def extent(tensor: TensorProto) -> tuple[str, int, int]:
@@ -78,11 +95,22 @@ def byte_size(tensor: TensorProto) -> int:
     return size
 
 
-def _parse(path: Path, content: bytes) -> ModelProto:
-    if content.startswith(b"version https://git-lfs"):
-        raise CalibError(f"{path} is a Git LFS pointer, not the model itself: run `git lfs pull`")
+def _stamp(file: Path) -> Stamp:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _parse(path: Path) -> ModelProto:
     try:
-        proto = ModelProto.FromString(content)
+        if path.stat().st_size >= OUTLINE_BYTES:
+            proto = ModelProto.FromString(outline(np.memmap(path, mode="r").data))
+            for weight in proto.graph.initializer:
+                if any(entry.value == OWN_FILE for entry in weight.external_data):
+                    weight.data_location = TensorProto.EXTERNAL
+        elif (content := path.read_bytes()).startswith(b"version https://git-lfs"):
+            raise CalibError(f"{path} is a Git LFS pointer, not the model itself: run `git lfs pull`")
+        else:
+            proto = ModelProto.FromString(content)
     except DecodeError as error:
         raise CalibError(f"{path} is cut off, or is not an ONNX model: {error}") from error
     if not proto.graph.output or not proto.opset_import:
@@ -91,6 +119,8 @@ def _parse(path: Path, content: bytes) -> ModelProto:
 
 
 def _locate(model: Path, name: str) -> Path:
+    if name == OWN_FILE:
+        return model.resolve()
     if Path(name).is_absolute() or ".." in PurePosixPath(os.path.normpath(name)).parts:
         raise CalibError(f"{model} keeps its weights at {name!r}, outside its own folder, which ONNX does not allow")
     for folder in (model.parent, model.resolve().parent):

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -121,13 +120,13 @@ class Plan:
         return [array.astype(elements.dtype(code)) if code in elements.WIDENED else array for array, code in results]
 
 
-_cache: OrderedDict[tuple[tuple[tuple[str, Path, Path], ...], Options], Plan] = OrderedDict()
+_cache: OrderedDict[object, Plan] = OrderedDict()
 _cache_lock = threading.Lock()
 
 
 def prepare(models: Sequence[Model], options: Options) -> Plan:
     """A plan, from the cache if these models were prepared with these options lately."""
-    key = tuple((model.digest, model.path, model.folder) for model in models), options
+    key = tuple((model.digest, model.path, *model.stamps.items()) for model in models), options
     with _cache_lock:
         if key not in _cache:
             while len(_cache) >= CACHED_PLANS:

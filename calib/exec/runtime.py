@@ -32,6 +32,7 @@ class Runtime:
 
     def open(self, model: Model, proto: ModelProto, optimize: bool = True) -> ort.InferenceSession:
         """Open `proto`, a part of `model`."""
+        model.check_unchanged()
         content = proto.SerializeToString()
         try:
             try:

@@ -55,7 +55,13 @@ class Scheduler:
 
     def __init__(self, analysis: Analysis, graph: Graph, runtime: Runtime, limit: int, constants: set[str]) -> None:
         self._analysis, self._graph, self._runtime = analysis, graph, runtime
-        self._limit, self._constants, self._taps = limit, constants, analysis.taps.get(graph, {})
+        self._constants, self._taps = constants, analysis.taps.get(graph, {})
+        # Cuts for the cache's sake would cost a transfer on another device, and a pool for each session on threads.
+        on_one_core = runtime.provider_names == [CPU] and runtime.threads == 1
+        self._nominal_limit = min(cutting.CACHE_BYTES, limit) if on_one_core else limit
+        # Other sizes of input get cuts of their own only where the weights are cheap to hold in more sessions.
+        light = analysis.index.weight_bytes < cutting.LIGHT_BYTES
+        self._limit = self._nominal_limit if light else limit
         self._nodes = [node for node in graph.nodes if constants.isdisjoint(node.outputs)]
         self.given = [value for value in (*graph.inputs, *graph.captures) if value not in constants]
         types = {value: analysis.types[value] for value in self.given}
@@ -98,10 +104,8 @@ class Scheduler:
 
     @cached_property
     def _spans(self) -> list[Span]:
-        # Cuts for the cache's sake would cost a transfer on another device, and a pool for each session on threads.
-        cached = self._runtime.provider_names == [CPU] and self._runtime.threads == 1
-        limit = min(cutting.CACHE_BYTES, self._limit) if cached else self._limit
-        return list(cutting.cut(self._nodes, cutting.weigh(self._nodes, self._nominal_sizes, self._taps), limit))
+        weights = cutting.weigh(self._nodes, self._nominal_sizes, self._taps)
+        return list(cutting.cut(self._nodes, weights, self._nominal_limit))
 
     def _schedule(self, shapes: tuple[inference.Shape, ...]) -> Schedule:
         sizes = self._nominal_sizes if shapes == self._nominal else self._sizes(shapes)

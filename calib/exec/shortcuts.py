@@ -92,3 +92,14 @@ def derive(index: Index, types: Types, channels: dict[str, Channels], homes: dic
 def _after(step: Step, view: View) -> View:
     low, high = (min(max(bound, step.low), step.high) for bound in (view.low, view.high))
     return View(view.tap, low, high, max(view.arrangement, step.arrangement))
+
+
+def bypass_copies(index: Index, derived: dict[str, list[View]]) -> None:
+    """Let nodes read past an Identity that needs no tap. ONNX Runtime would copy for it, as its input is an output."""
+    graphs = [index.main, *(body for node in index.main.walk() for body in node.bodies.values())]
+    for graph in graphs:
+        sources: dict[str, str] = {}
+        for node in graph.nodes:
+            node.inputs = [sources.get(value, value) for value in node.inputs]
+            if node.operator == "Identity" and node.outputs[0] in derived:
+                sources[node.outputs[0]] = node.inputs[0]
