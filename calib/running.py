@@ -19,6 +19,7 @@ from calib.core.totals import Totals
 from calib.exec import probe
 from calib.exec.executor import Executor, Settings
 from calib.exec.runtime import Provider
+from calib.feeding import read_array
 from calib.io import package
 
 PathLike = str | os.PathLike[str]
@@ -34,7 +35,8 @@ def settings(
 ) -> Settings:
     """The executor's settings from the public keywords."""
     libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
-    return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, set or {})
+    fixed = {name: read_array(Path(v)) if isinstance(v, os.PathLike) else v for name, v in (set or {}).items()}
+    return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, fixed)
 
 
 def executor(model: PathLike, settings: Settings, hooks: Sequence[Hook] = ()) -> Executor:
