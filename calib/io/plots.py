@@ -10,6 +10,7 @@ from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError, needs_extra
 from calib.core.findings.finding import counted
 from calib.core.histogram import Floats
+from calib.core.ranges import real_values
 
 with needs_extra("notebook"):
     from matplotlib import pyplot
@@ -19,7 +20,6 @@ with needs_extra("notebook"):
 BARS, MOST_BANDS = 128, 1024
 FILL = "#7fa6cf"
 LINES = ("#222222", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#0044aa", "#8c564b")
-DASHES = ("-", "--", "-.", ":")
 
 
 def tensor(tensor: Tensor, ax: Axes | Sequence[Axes] | None, kind: str | None) -> Axes:
@@ -31,7 +31,7 @@ def tensor(tensor: Tensor, ax: Axes | Sequence[Axes] | None, kind: str | None) -
         why = "record without --minmax-only" if tensor.dump.minmax_only else "only the input of weights has them"
         raise CalibError(f"{tensor.name!r} has no {kind}: {why}")
     kinds = [kind] if kind else [name for name in VIEWS if not absent.get(name)]
-    axes = _axes(ax, len(kinds), (max(6, 4.6 * len(kinds)), 3.6))
+    axes = _axes(ax, len(kinds), (max(6, 4.6 * len(kinds)), 4))
     for each, name in zip(axes, kinds, strict=False):
         VIEWS[name](each, tensor)
     entitle = axes[0].figure.suptitle if ax is None else axes[0].set_title
@@ -51,7 +51,7 @@ def network(dump: Dump, ax: Axes | None) -> Axes:
 
 
 def _histogram(ax: Axes, tensor: Tensor) -> None:
-    ax.set(xlabel="value", ylabel="count")
+    ax.set(xlabel="value, without the mask's fill" if real_values(tensor).fill else "value", ylabel="count")
     bars = views.bars(tensor, BARS)
     if bars is None:
         text = "no finite values" if tensor.min is None else f"only {tensor.max:g}"
@@ -59,10 +59,10 @@ def _histogram(ax: Axes, tensor: Tensor) -> None:
         return
     edges, heights = bars
     ax.stairs(heights, edges, fill=True, color=FILL)
-    ax.set(yscale="log", ylim=(0.5, 3 * heights.max()))
-    ranges = views.method_ranges(tensor)
-    for (method, ends), colour, dashes in zip(ranges.items(), cycle(LINES), cycle(DASHES)):
-        ax.vlines(ends, 0, 1, colour, dashes, method, transform=ax.get_xaxis_transform(), linewidth=1.2)
+    # Methods often agree, so each has a line of its own in the third of the height above the bars.
+    ax.set(yscale="log", ylim=(0.5, (2 * heights.max()) ** 1.5))
+    for i, ((method, ends), colour) in enumerate(zip(views.method_ranges(tensor).items(), cycle(LINES))):
+        ax.plot(ends, [0.96 - 0.042 * i] * 2, "|-", color=colour, label=method, transform=ax.get_xaxis_transform())
     ax.legend(fontsize="small", frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.18))
 
 

@@ -11,7 +11,7 @@ NOTHING = "No findings: nothing stands out, and the ranges have settled."
 def find(dump: Dump, sqnr: Floats) -> list[Finding]:
     """At most one finding of each kind, worst first. `sqnr` is each tensor's estimate."""
     spread = samples.read_spread(dump)
-    stretchers = samples.find_stretchers(spread)
+    stretchers = samples.find_stretchers(dump, spread)
     found = [
         samples.nonfinite(dump),
         coverage.random(dump),

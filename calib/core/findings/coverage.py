@@ -3,7 +3,7 @@
 import numpy as np
 
 from calib.core.dump import Dump, Tensor
-from calib.core.findings.finding import EXAMPLES, Finding, counted, example
+from calib.core.findings.finding import EXAMPLES, Finding, counted, example, is_fed
 
 
 def random(dump: Dump) -> Finding | None:
@@ -54,7 +54,7 @@ def unvarying(dump: Dump) -> Finding | None:
     examples = [
         example(info, detail)
         for row, info in enumerate(dump.catalog.tensors)
-        if info.key.kind == "inputs" and info.key.subgraph == 0 and info.key.model in ran
+        if is_fed(info) and info.key.model in ran
         if not (info.constant or info.mask_role or info.name in fixed) and (detail := _sameness(Tensor(dump, row)))
     ]
     if repeated:

@@ -47,6 +47,11 @@ def example(tensor: TensorInfo, detail: str) -> Example:
     return Example(tensor.key, tensor.name, detail)
 
 
+def is_fed(tensor: TensorInfo) -> bool:
+    """Whether it is an input of a model, rather than of a body or the result of an operation."""
+    return tensor.key.kind == "inputs" and tensor.key.subgraph == 0
+
+
 def counted(count: int, noun: str) -> str:
     """Such as "1 tensor" or "1,200 tensors"."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"

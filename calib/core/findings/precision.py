@@ -12,7 +12,7 @@ from calib.core.sqnr import ordinary_rows
 LOW_SQNR = 18.0
 """In dB: three of the eight bits."""
 WORTHWHILE_GAIN = 1.0
-OUTLYING = 6.0
+OUTLYING = 7.0
 
 
 def low_sqnr(dump: Dump, sqnr: Floats) -> Finding | None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.core.dump import Dump
-from calib.core.findings.finding import EXAMPLES, Finding, counted, example, listed
+from calib.core.findings.finding import EXAMPLES, Finding, counted, example, is_fed, listed
 from calib.core.histogram import Floats
 from calib.core.sqnr import ordinary_rows
 
@@ -14,6 +14,8 @@ CELLS = 1 << 20
 """The most (sample, tensor) pairs that are read, which keeps a long recording quick to show."""
 BANDS = 4
 STRETCH, STRETCHED_SHARE = 2.0, 0.1
+INPUT_STRETCH = 10.0
+"""Enough by itself, since a normalization early in the model keeps a broken input from the other ranges."""
 GROWTH, GROWN_SHARE = 0.2, 0.25
 FEW = 16
 
@@ -68,13 +70,14 @@ def nonfinite(dump: Dump) -> Finding | None:
         f"{_kinds(dump, origins[bad[0]])} first appears in {origin.name}, in {_names(dump, bad[:1])}; "
         f"{len(bad):,} of {counted(len(dump.samples), 'sample')} held NaN or Inf."
     )
-    fed = origin.key.kind == "inputs" and origin.key.subgraph == 0
-    cause = "Mend or remove that data." if fed else f"Check what its {origin.operator or 'operator'} is given."
+    cause = (
+        "Mend or remove that data." if is_fed(origin) else f"Check what its {origin.operator or 'operator'} is given."
+    )
     advice = f"{cause} Ranges hold the finite values only."
     return Finding("nonfinite", "error", summary, advice, tuple(examples) if len(bad) > 1 else ())
 
 
-def find_stretchers(spread: Spread) -> dict[int, Floats]:
+def find_stretchers(dump: Dump, spread: Spread) -> dict[int, Floats]:
     """By position, worst first, the samples that stretch many ranges: how much for each row, or 0 if not at all."""
     samples, tensors, _ = spread.reach.shape
     # A few broken files would hide each other, so the yardstick leaves out the farthest few samples.
@@ -92,7 +95,9 @@ def find_stretchers(spread: Spread) -> dict[int, Floats]:
     ratios[ratios < factor] = 0
     counts = np.count_nonzero(ratios, axis=1)
     order = np.lexsort((-ratios.max(axis=1), -counts))
-    return {int(suspects[i]): ratios[i] for i in order if counts[i] >= STRETCHED_SHARE * tensors}
+    fed = [is_fed(dump.catalog.tensors[row]) for row in spread.rows.tolist()]
+    guilty = (counts >= STRETCHED_SHARE * tensors) | (ratios[:, fed] >= INPUT_STRETCH).any(axis=1)
+    return {int(suspects[i]): ratios[i] for i in order[guilty[order]]}
 
 
 def stretched(dump: Dump, spread: Spread, stretchers: dict[int, Floats]) -> Finding | None:

@@ -1,5 +1,5 @@
 "use strict";
-// Names from the model reach the page only through textContent and the canvas.
+// Names from the model reach the page only as text nodes and on a canvas.
 
 const FILL = "#7fa6cf";
 const LINES = ["#222222", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#0044aa", "#8c564b"];
@@ -15,6 +15,7 @@ const tensors = data.tensors.map((values, row) => {
 const view = { column: "row", direction: 1, listed: tensors, selected: null };
 
 const whole = (count) => count.toLocaleString("en");
+const compact = (count) => count.toLocaleString("en", { notation: "compact" });
 
 function number(value) {
   if (value === null || Number.isNaN(value)) return "-";
@@ -72,7 +73,7 @@ function drawBands(canvas, extremes, { count, group = 1, title, scale = (value) 
 function drawNetwork() {
   const reach = data.linearReach;
   const scale = (value) => (reach ? Math.asinh(value / reach) : value);
-  const decades = Array.from({ length: 80 }, (_, i) => scale(reach * 10 ** i));
+  const decades = Array.from({ length: 80 }, (_, i) => scale(reach * 10 ** (i + 1)));
   const ticks = [...decades.map((tick) => -tick).reverse(), 0, ...decades];
   const logarithmic = {
     afterBuildTicks(axis) {
@@ -93,23 +94,24 @@ function drawNetwork() {
 function drawHistogram(canvas, packed, ranges) {
   const [low, high, ...heights] = unpack(packed);
   const width = (high - low) / heights.length;
-  const top = 3 * Math.max(...heights);
-  const lines = Object.values(ranges).map(([left, right], i) => ({
+  // Methods often agree, so each has a line of its own in the third of the height above the bars.
+  const tallest = Math.max(...heights);
+  const top = (2 * tallest) ** 1.55;
+  const lines = Object.values(ranges).map((ends, i) => ({
     type: "line",
-    data: [[left, 0.5], [left, top], [right, NaN], [right, 0.5], [right, top]].map(([x, y]) => ({ x, y })),
+    data: ends.map((x) => ({ x, y: 0.5 * (2 * top) ** (0.97 - 0.045 * i) })),
     borderColor: LINES[i % LINES.length],
-    borderWidth: 1.5,
-    borderDash: i ? [2 + 2 * i, 4] : [],
-    pointRadius: 0,
-    pointHoverRadius: 0,
-    grouped: false,
+    borderWidth: 2,
+    pointStyle: "line",
+    pointRotation: 90,
+    pointRadius: 3,
   }));
   const ends = [low, high, ...Object.values(ranges).flat()];
   const ticks = { callback: number, includeBounds: false, maxRotation: 0 };
-  const decades = Array.from({ length: Math.ceil(Math.log10(top)) }, (_, i) => ({ value: 10 ** i }));
+  const decades = Array.from({ length: Math.log10(tallest) + 1 }, (_, i) => ({ value: 10 ** i }));
   draw(canvas, heights.map((y, i) => ({ x: low + (i + 0.5) * width, y: y || null })), {
     x: { min: Math.min(...ends) - width, max: Math.max(...ends) + width, ticks },
-    y: { type: "logarithmic", min: 0.5, max: top, afterBuildTicks: (axis) => (axis.ticks = decades), ticks: { callback: number } },
+    y: { type: "logarithmic", min: 0.5, max: top, afterBuildTicks: (axis) => (axis.ticks = decades), ticks: { callback: compact } },
     title: (bar) => `${number(bar.x - width / 2)} to ${number(bar.x + width / 2)}`,
     label: (bar) => `${whole(bar.y ?? 0)} values`,
     lines,
@@ -127,7 +129,7 @@ function figure(id, present, caption, drawOn) {
 function select(tensor) {
   view.selected = tensor;
   for (const row of $("#tensors tbody").rows) row.classList.toggle("selected", row.tensor === tensor);
-  const { histogram, ranges: packed = "", channels, channelGroup, samples } = data.plots[tensor.row];
+  const { histogram, ranges: packed = "", channels, channelGroup, samples, fill } = data.plots[tensor.row];
   const ranges = Object.fromEntries(pairs(packed).map((ends, i) => [data.methods[i], ends]));
   const held = tensor.min === null ? "no finite values" : `${number(tensor.min)} to ${number(tensor.max)}`;
   const facts = [
@@ -139,6 +141,7 @@ function select(tensor) {
     tensor.count && `${whole(tensor.count)} values`,
     tensor.nan_count && `${whole(tensor.nan_count)} NaN`,
     tensor.inf_count && `${whole(tensor.inf_count)} Inf`,
+    fill && "the plots leave out the mask's fill",
   ];
   $("#name").textContent = tensor.name;
   $("#facts").textContent = facts.filter(Boolean).join(" \u00b7 ");
@@ -176,6 +179,8 @@ function extend() {
     const row = Object.assign(body.insertRow(), { tensor, tabIndex: 0 });
     const numbers = [number(tensor.min), number(tensor.max), tensor.sqnr?.toFixed(1) ?? "-", whole(tensor.nonfinite)];
     for (const text of [tensor.key, tensor.name, tensor.operator, ...numbers]) row.insertCell().textContent = text;
+    row.cells[1].replaceChildren(...tensor.name.split(/(?=\/)/).flatMap((part) => [document.createElement("wbr"), part]));
+    row.classList.toggle("constant", tensor.constant);
     row.classList.toggle("selected", tensor === view.selected);
     row.onclick = () => reveal(tensor);
     row.onkeydown = (event) => event.key === "Enter" && reveal(tensor);
@@ -209,6 +214,7 @@ for (const header of document.querySelectorAll("th")) {
 const named = (link) => tensors.find((tensor) => tensor.key === link?.dataset.key);
 for (const link of document.querySelectorAll("[data-key]")) link.onclick = () => reveal(named(link));
 
+$("#tensors").classList.toggle("finite", !tensors.some((tensor) => tensor.nonfinite));
 list();
 drawNetwork();
 const first = named($("[data-key]")) ?? tensors.find((tensor) => !tensor.constant);

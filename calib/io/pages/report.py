@@ -11,6 +11,7 @@ from calib.core.dump import Dump, Tensor
 from calib.core.findings.finding import Finding
 from calib.core.findings.samples import sample_name
 from calib.core.histogram import Floats
+from calib.core.ranges import real_values
 from calib.io.pages import render
 
 POINTS = 200_000
@@ -54,6 +55,8 @@ def _plots(tensor: Tensor, points: int) -> dict[str, object]:
         "ranges": _packed(np.array(list(views.method_ranges(tensor).values()))),
         "samples": _packed(views.envelope(tensor.unmasked_per_sample, points).extremes),
     }
+    if real_values(tensor).fill:
+        plots["fill"] = True
     if bars := views.bars(tensor, min(points, MOST_BARS)):
         edges, heights = bars
         plots["histogram"] = _packed(np.concatenate([edges[[0, -1]], heights]))
