@@ -9,15 +9,22 @@ from types import FrameType
 STOPS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
+class _Signalled(BaseException):
+    """Not yet SystemExit, which would be taken for a data loader's own call of `sys.exit`."""
+
+
 @contextmanager
 def unwinding() -> Iterator[None]:
     """Make the signals that would end the process on the spot raise SystemExit, with the shell's usual status."""
 
     def leave(number: int, _: FrameType | None) -> None:
-        raise SystemExit(128 + number)
+        raise _Signalled(number)
 
-    with _handling((number for number in STOPS if signal.getsignal(number) == signal.SIG_DFL), leave):
-        yield
+    try:
+        with _handling((number for number in STOPS if signal.getsignal(number) == signal.SIG_DFL), leave):
+            yield
+    except _Signalled as signalled:
+        raise SystemExit(128 + signalled.args[0]) from None
 
 
 @contextmanager

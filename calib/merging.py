@@ -51,7 +51,7 @@ def merge(
     Raises:
         CalibError: For another model's dump, options that bear on the statistics and differ, or repeated samples.
     """
-    given = [dumps] if isinstance(dumps, Stats | str | os.PathLike) else list(dumps)
+    given: list[StatsOrPath] = [dumps] if isinstance(dumps, Stats | str | os.PathLike) else list(dumps)
     if not given:
         raise CalibError("there are no dumps to merge")
     sources = tuple(path for each in given for path in _files(each))

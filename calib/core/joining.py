@@ -1,7 +1,7 @@
 """Work out which datasets several dumps hold between them, and refuse any sample that is held twice."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,8 @@ from calib.core.dataset import DatasetInfo
 from calib.core.errors import CalibError
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Piece:
     """The samples that one dump has of one dataset."""
 
     source: str

@@ -5,6 +5,7 @@ A dataset's options list its shards under "shards" for as long as some are missi
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import islice
@@ -89,7 +90,10 @@ def holding(dataset: DatasetInfo, shards: Sequence[Shard]) -> DatasetInfo:
 
 def missing(datasets: Iterable[DatasetInfo]) -> list[str]:
     """A sentence for each dataset of which only a part was recorded."""
-    return [_shortfall(dataset.name, shards) for dataset in datasets if (shards := held(dataset)) != [WHOLE]]
+    partial = [(dataset.name, shards) for dataset in datasets if (shards := held(dataset)) != [WHOLE]]
+    names = Counter(name for name, _ in partial)
+    hint = " (shards of that name differ in their data or its options)"
+    return [_shortfall(name, shards) + hint * (names[name] > 1) for name, shards in partial]
 
 
 def _share(shards: Sequence[Shard]) -> Fraction:
