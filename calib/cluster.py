@@ -47,6 +47,7 @@ def run(
     """Give results in order, then raise the first error if there was one. Closing it cancels the tasks."""
     cutter = _Cutter(work, executor)
     pending: deque[Any] = deque()
+    slots = TASKS_PER_THREAD
 
     def collect(leaving: int) -> Iterator[Part]:
         nonlocal carried
@@ -55,7 +56,7 @@ def run(
             pending.popleft()
             if done := len(result.part.rows):
                 carried = result.part.carried
-                cutter.size = max(1, min(int(TASK_SECONDS * done / result.seconds), GROWTH * done, largest))
+                cutter.adapt(done, result.seconds, total and total // slots)
                 yield result.part
             if result.error:
                 raise result.error
@@ -65,7 +66,6 @@ def run(
             for number, stretch in enumerate(cutter.stretches(samples)):
                 # Asked each time, since workers come and go.
                 slots = TASKS_PER_THREAD * max(1, sum(client.nthreads().values()))
-                largest = min(TASK_BLOCKS * blocks.length(executor.plan.catalog), total // slots if total else 1 << 62)
                 if stretch.continues:
                     yield from collect(0)
                 state = carried if stretch.continues else {}
@@ -80,12 +80,17 @@ def run(
 
 
 class _Cutter:
-    """Cuts samples into stretches of `size`, which may change as it goes."""
+    """Cuts samples into stretches, whose size follows the speed of the workers."""
 
     def __init__(self, work: Work, executor: Executor) -> None:
         self._by_position, self._state = work.source is not None, executor.state
-        self.size = FIRST_SIZE
+        self._size, self._largest = FIRST_SIZE, TASK_BLOCKS * blocks.length(executor.plan.catalog)
         self.reading_error: Exception | None = None
+
+    def adapt(self, done: int, seconds: float, share: int | None) -> None:
+        """Learn from a task's time. `share` is the most samples that a task can take and leave work for the others."""
+        size = min(int(TASK_SECONDS * done / seconds), GROWTH * done, self._largest)
+        self._size = max(1, size if share is None else min(size, share))
 
     def stretches(self, samples: Iterable[Sample]) -> Iterator[_Stretch]:
         """A stretch ends where a sequence does, if that is soon."""
@@ -94,7 +99,7 @@ class _Cutter:
             for sample in samples:
                 feed = {} if self._by_position else sample.load()
                 starts = self._state.starts_sequence(feed)
-                if stretch and (len(stretch.samples) >= self.size * (1 if starts else 16) or weight >= TASK_BYTES):
+                if stretch and (len(stretch.samples) >= self._size * (1 if starts else 16) or weight >= TASK_BYTES):
                     yield stretch
                     stretch, weight = None, 0
                 stretch = stretch or _Stretch([], not starts)

@@ -1,10 +1,10 @@
 """Gather a run's results in order, and keep them safe on disk while it lasts."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from calib import interrupts
@@ -16,12 +16,9 @@ from calib.core.totals import Totals
 from calib.exec.accumulator import Accumulator
 from calib.exec.plan import Plan
 from calib.exec.workers import Batch
-from calib.io.checkpoint import Checkpoint, Progress
+from calib.io.checkpoint import Checkpoint, Progress, identities
 
-SHORTEST_WAIT, LONGEST_WAIT = 4.0, 20.0
-"""Seconds between checkpoints."""
-WAIT_PER_COST = 100
-"""Within those bounds, checkpoints take one part in so many of the time."""
+CHECKPOINT_SECONDS = 5.0
 
 
 class Part(NamedTuple):
@@ -65,7 +62,11 @@ class Journal:
 
 
 class SavedJournal(Journal):
-    """A journal that moves its rows to a checkpoint, and saves the rest there every few seconds."""
+    """A journal that moves its rows to a checkpoint, and saves the rest there every few seconds.
+
+    A run that starts again leaves the old checkpoint in place for as long as it only repeats that one's samples, so
+    forgetting --resume loses nothing.
+    """
 
     def __init__(self, plan: Plan, checkpoint: Checkpoint, job: dict[str, Any], resumed: Progress | None) -> None:
         super().__init__(plan)
@@ -77,6 +78,8 @@ class SavedJournal(Journal):
         self._torn = False
         """Whether an error left part of a batch in the totals."""
         self._error: Exception | None = None
+        self._old = None if resumed else _old_samples(checkpoint.out, job)
+        """The samples of the old checkpoint that are yet to be repeated; None once this run has others."""
 
     def add(self, results: Batch | Part) -> None:
         with interrupts.deferred(), self._lock:
@@ -103,6 +106,7 @@ class SavedJournal(Journal):
             with interrupts.deferred():
                 self._closed.set()
                 thread.join()
+        self._old = None  # Closes its file, which is about to be removed.
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
@@ -113,42 +117,46 @@ class SavedJournal(Journal):
         except BaseException as error:
             # On a full disk the last checkpoint stands, and the first error is the one to tell.
             with interrupts.deferred(), suppress(CalibError):
-                if self._saved or not self._behind_earlier_run():
-                    self._save()
+                self._save()
             if self._saved:
                 error.add_note(f"{self._saved:,} samples are saved in {self._checkpoint.folder}: go on with --resume")
             else:
                 self._checkpoint.abandon()
+                if self._checkpoint.exists():
+                    error.add_note(f"the earlier run's checkpoint, {self._checkpoint.folder}, is as it was")
             raise
 
-    def _behind_earlier_run(self) -> bool:
-        """Whether this looks like a run that lacked --resume by mistake, and was stopped at once."""
-        with suppress(CalibError):
-            job, count = self._checkpoint.peek()
-            return job == self._job and count > self.samples
-        return False
-
     def _keep_saving(self) -> None:
-        wait = SHORTEST_WAIT
-        while not self._closed.wait(wait):
-            started = time.monotonic()
-            try:
+        try:
+            while not self._closed.wait(CHECKPOINT_SECONDS):
                 self._save()
-            except Exception as error:
-                self._error = error
-                return
-            wait = min(max(WAIT_PER_COST * (time.monotonic() - started), SHORTEST_WAIT), LONGEST_WAIT)
+        except Exception as error:
+            self._error = error
 
     def _save(self) -> None:
         with self._lock:
             if self._torn or self.samples == self._saved:
                 return
             self._write_rows()
+            if self._old:
+                return
             progress = Progress(self._job, self.samples, self.totals(), self.carried, self._checkpoint.rows_bytes)
         self._checkpoint.save(progress)
         self._saved = progress.samples
 
     def _write_rows(self) -> None:
-        if self._rows:
-            self._checkpoint.append(self.rows())
-            self._rows, self._written = [], self.samples
+        if not self._rows:
+            return
+        rows = self.rows()
+        self._checkpoint.append(rows)
+        self._rows, self._written = [], self.samples
+        if self._old and list(islice(self._old, len(rows))) != identities(rows):
+            self._old = None
+
+
+def _old_samples(out: Path, job: dict[str, Any]) -> Iterator[tuple[int, int]]:
+    """Those of the checkpoint of `out`, if there is a sound one of the same job."""
+    old = Checkpoint(out)
+    with suppress(CalibError):
+        if old.adopt().job == job:
+            yield from old.finished()

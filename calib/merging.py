@@ -94,6 +94,8 @@ def _merged(
     for number, each in enumerate(given):
         stats = as_stats(each)
         dump, name = stats.dump, str(stats.path or f"dump {number}")
+        if dump.options.get("source") == "one":
+            raise CalibError(f"{name} is a min/max file of ONE, which cannot be merged: it does not name its model")
         if not number:
             first, first_name = replace(dump, samples=blocks.empty(dump.catalog)), name
             interleaver = Interleaver(dump.catalog, scratch)

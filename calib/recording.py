@@ -81,8 +81,7 @@ def record(
     dataset = open_dataset(data, executor.inputs, **data_options)
     executor = executor.suited(dataset.count)
     info, sources = shards.holding(dataset.info, [part]), (*executor.files, *dataset.files)
-    selection = shards.Selection(dataset.samples, part, executor.state.starts_sequence if carry else None)
-    samples = iter(selection)
+    samples = shards.select(dataset.samples, part, executor.state.starts_sequence if carry else None)
     total = None if dataset.count is None or (carry and part != shards.WHOLE) else part.size(dataset.count)
 
     def run(journal: Journal) -> None:
@@ -97,8 +96,6 @@ def record(
                 journal.add(each)
                 if progress:
                     progress(journal.samples, total)
-        if not selection.drawn:
-            raise CalibError(f"there are no samples in {info.name}")
 
     def dump(journal: Journal) -> Dump:
         return running.dump(executor, journal.totals(), journal.rows(), info)

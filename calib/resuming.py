@@ -3,10 +3,8 @@
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
-
-import xxhash
 
 from calib.core import joining
 from calib.core.dataset import Dataset, DatasetInfo, Sample
@@ -25,7 +23,7 @@ def describe(executor: Executor, dataset: Dataset, info: DatasetInfo) -> dict[st
     catalog = executor.plan.catalog
     job = {
         "models": [model.digest for model in catalog.models],
-        "layout": [VERSION, xxhash.xxh3_64_hexdigest(repr(joining.layout(catalog)).encode())],
+        "layout": [VERSION, joining.layout(catalog)],
         # An iterable has no name of its own, and a list may well stand in for a generator that failed.
         "data": info.name if dataset.files else None,
         "options": executor.options() | json.loads(info.options),
@@ -38,11 +36,8 @@ def resume(checkpoint: Checkpoint, job: dict[str, Any], samples: Iterator[Sample
     """The saved progress, if there is any. The finished samples are drawn from `samples` and read, but not run."""
     if not checkpoint.exists():
         return None
-    difference = _difference(checkpoint.peek()[0], job)
-    if not difference:
-        progress = checkpoint.adopt()
-        difference = _changed_sample(checkpoint, samples, workers)
-    if difference:
+    progress = checkpoint.adopt()
+    if difference := _difference(progress.job, job) or _changed_sample(checkpoint.finished(), samples, workers):
         raise CalibError(f"cannot resume {checkpoint.out}: {difference}. Repeat that run as it was, or {START_OVER}")
     return progress
 
@@ -65,9 +60,8 @@ def _spelt(value: Any) -> str:
     return "not given" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _changed_sample(checkpoint: Checkpoint, samples: Iterator[Sample], workers: int) -> str:
+def _changed_sample(finished: Iterator[tuple[int, int]], samples: Iterator[Sample], workers: int) -> str:
     """Content is compared, not files, so that the sample that failed may be mended or removed."""
-    finished = chain.from_iterable(zip(r.index.tolist(), r.digest.tolist(), strict=True) for r in checkpoint.rows())
     with ThreadPoolExecutor(workers, "calib") as pool:
         while expected := list(islice(finished, CHECKED_PER_THREAD * workers)):
             group = list(islice(samples, len(expected)))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from calib import running
+from calib.core import joining
 from calib.core.catalog import ModelInfo
 from calib.core.dataset import Dataset, DatasetInfo, Feed, Sample
 from calib.core.errors import CalibError
@@ -36,8 +37,10 @@ class Work:
     """What all the tasks of one run share. Paths are absolute, since workers have their own working folders."""
 
     token: str
+    """Alone tells one run from another."""
     model: Path = field(compare=False)
     models: list[ModelInfo] = field(compare=False)
+    layout: str = field(compare=False)
     settings: Settings = field(compare=False)
     source: Source | None = field(compare=False)
     """None if the tasks bring their samples with them."""
@@ -70,13 +73,13 @@ def prepare(
         absolute = {
             name: Path(value).absolute()
             for name, value in options.items()
-            if name.startswith(_PATH_OPTIONS) and isinstance(value, str | os.PathLike)
+            if name in _PATH_OPTIONS and isinstance(value, str | os.PathLike)
         }
         source = Source(Path(data).absolute(), {**options, **absolute}, dataset.info)
     libraries = [library.absolute() for library in settings.custom_ops]
     settings = replace(settings, custom_ops=libraries, fixed=executor.state.fixed)
-    models = executor.plan.catalog.models
-    return Work(secrets.token_hex(8), Path(model).absolute(), models, settings, source, dataset.count, workers)
+    token, path, catalog = secrets.token_hex(8), Path(model).absolute(), executor.plan.catalog
+    return Work(token, path, catalog.models, joining.layout(catalog), settings, source, dataset.count, workers)
 
 
 def record_stretch(work: Work, samples: Sequence[Sample] | Sequence[int], carried: Feed) -> Result:
@@ -85,7 +88,9 @@ def record_stretch(work: Work, samples: Sequence[Sample] | Sequence[int], carrie
         with _opening:
             opened = _open(work)
     except CalibError as error:
-        raise CalibError(f"on a Dask worker, which needs the model and the data at the same paths: {error}") from error
+        raise CalibError(
+            f"on a Dask worker, which needs the same calib, and the files at the same paths: {error}"
+        ) from error
     journal, failure, started = Journal(opened.executor.plan), None, time.perf_counter()
     drawn: Any = opened.read(work.source, samples) if work.source else samples  # type: ignore[arg-type]
     try:
@@ -105,6 +110,8 @@ class _Opened:
         self.executor = running.executor(work.model, work.settings).suited(work.count)
         if self.executor.plan.catalog.models != work.models:
             raise CalibError(f"{work.model} is another model there")
+        if joining.layout(self.executor.plan.catalog) != work.layout:
+            raise CalibError("another version of calib is installed there")
         self._count = work.count
         self._cursors: list[tuple[int, Iterator[Sample]]] = []
         """Idle readers, each with the last position that it gave. Starting a new one may mean a long skip."""

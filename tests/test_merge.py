@@ -1,5 +1,6 @@
 """Shards, and `calib merge`."""
 
+import struct
 import tracemalloc
 import warnings
 from dataclasses import replace
@@ -14,7 +15,7 @@ from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples
 
 import calib
 from calib.core import samples as rows
-from calib.io import dumpfile
+from calib.io import dumpfile, minmaxfile
 from calib.merging import MissingShardsWarning
 
 pytestmark = pytest.mark.filterwarnings("error::calib.merging.MissingShardsWarning")
@@ -136,6 +137,13 @@ def test_shards_from_machines_of_different_sizes_merge(model):
     a, b = (calib.record(model, samples(6), shard=(i, 2), memory=size) for i, size in enumerate(["1G", "4G"]))
     assert_identical(calib.merge([a, b]), calib.record(model, samples(6)))
     assert_same_dump(calib.merge([a, b]), calib.merge([b, a]))
+
+
+def test_a_file_of_one_is_refused(tmp_path):
+    (tmp_path / "minmax.bin").write_bytes(minmaxfile.MAGIC + struct.pack("<7I2f", 1, 1, 1, 0, 0, 0, 0, -1, 1))
+    assert calib.load(tmp_path / "minmax.bin").samples == 1
+    with pytest.raises(calib.CalibError, match="file of ONE"):
+        calib.merge([tmp_path / "minmax.bin"])
 
 
 def test_the_probe_is_kept(model):

@@ -1,7 +1,9 @@
 """Work out which datasets several dumps hold between them, and refuse any sample that is held twice."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +25,10 @@ class Piece:
     digest: NDArray[np.uint64]
 
 
-def layout(catalog: Catalog) -> list[tuple[object, ...]]:
-    """What two recordings of a model must share for their statistics to add up row by row."""
-    return [(tensor.key, tensor.channel_axis, tensor.mask_role) for tensor in catalog.tensors]
+def layout(catalog: Catalog) -> str:
+    """A hash of what two recordings of a model must share for their statistics to add up row by row."""
+    rows = [(*tensor.key, tensor.channel_axis, tensor.mask_role) for tensor in catalog.tensors]
+    return sha256(json.dumps(rows).encode()).hexdigest()
 
 
 def join(pieces: Sequence[Piece]) -> tuple[list[DatasetInfo], list[int]]:

@@ -51,27 +51,19 @@ def parse(shard: str | tuple[int, int] | None) -> Shard:
     return Shard(int(match[1]), int(match[2]))
 
 
-class Selection:
+def select(samples: Iterable[Sample], shard: Shard, starts_sequence: Callable[[Feed], bool] | None) -> Iterator[Sample]:
     """The samples of one shard. Given `starts_sequence`, whole sequences are dealt out in place of samples."""
-
-    def __init__(self, samples: Iterable[Sample], shard: Shard, starts_sequence: Callable[[Feed], bool] | None) -> None:
-        self._samples, self._shard = samples, shard
-        self._starts_sequence = None if shard == WHOLE else starts_sequence
-        self.drawn = 0
-        """How many samples have been drawn so far, those of other shards included."""
-
-    def __iter__(self) -> Iterator[Sample]:
-        unit = -1
-        for sample in self._samples:
-            self.drawn += 1
-            if self._starts_sequence:
-                feed = sample.load()
-                sample = sample._replace(load=feed.copy)
-                unit += unit < 0 or self._starts_sequence(feed)
-            else:
-                unit = sample.position
-            if unit % self._shard.of == self._shard.number:
-                yield sample
+    unit = -1
+    for sample in samples:
+        if starts_sequence and shard != WHOLE:
+            feed = sample.load()
+            sample = sample._replace(load=feed.copy)
+            if unit < 0 or starts_sequence(feed):
+                unit += 1
+        else:
+            unit = sample.position
+        if unit % shard.of == shard.number:
+            yield sample
 
 
 def held(dataset: DatasetInfo) -> list[Shard]:

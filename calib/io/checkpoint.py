@@ -56,12 +56,6 @@ class Checkpoint:
         """Whether any run has saved its progress here."""
         return self._state.is_file()
 
-    def peek(self) -> tuple[dict[str, Any], int]:
-        """The job and the number of samples that were saved last."""
-        with self._reading(), np.load(self._state) as arrays:
-            header = json.loads(arrays["header"].item())
-            return header["job"], header["samples"]
-
     def adopt(self) -> Progress:
         """Read the saved progress, and continue its rows."""
         with self._reading(), np.load(self._state) as arrays:
@@ -92,6 +86,11 @@ class Checkpoint:
                 size = min(int.from_bytes(file.read(8)), self.rows_bytes)
                 arrays = dict(np.load(BytesIO(file.read(size))))
                 yield SampleRows(**arrays | {"label": arrays["label"].astype(object)})
+
+    def finished(self) -> Iterator[tuple[int, int]]:
+        """The `identities` of the samples so far."""
+        for rows in self.rows():
+            yield from identities(rows)
 
     def save(self, progress: Progress) -> None:
         """Make `progress` the point that a resumed run starts from."""
@@ -148,6 +147,11 @@ class Checkpoint:
             yield
         except OSError as error:
             raise CalibError(f"cannot write {self.folder}: {error.strerror}") from error
+
+
+def identities(rows: SampleRows) -> list[tuple[int, int]]:
+    """Each sample's index and digest."""
+    return list(zip(rows.index.tolist(), rows.digest.tolist(), strict=True))
 
 
 def _arrays(totals: Totals) -> Arrays:
