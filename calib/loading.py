@@ -4,18 +4,18 @@ import os
 from pathlib import Path
 
 from calib.core.errors import CalibError
-from calib.io import dumpfile
+from calib.io import dumpfile, minmaxfile
 from calib.stats import Stats
 
 StatsOrPath = Stats | str | os.PathLike[str]
 
 
 def load(path: str | os.PathLike[str]) -> Stats:
-    """Read a dump."""
+    """Read a dump, ONE's min/max HDF5, or the `minmax.bin` of ONE's runtime."""
     file = Path(path)
     if not file.is_file():
         raise CalibError(f"there is no file {file}")
-    return Stats(dumpfile.read(file), file)
+    return Stats(minmaxfile.read(file) or dumpfile.read(file), file)
 
 
 def as_stats(stats: StatsOrPath) -> Stats:

@@ -1,37 +1,179 @@
-"""Tie a dump to a model file, tensor by tensor."""
+"""Tie a dump to a model file, tensor by tensor: by fingerprint, or else by the values of the probe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
+from calib.core.catalog import TensorInfo
 from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError
-from calib.exec import fingerprint, indexing
+from calib.core.histogram import Floats
+from calib.exec import plan, probe, runtime
+from calib.exec.analysis import Analysis
 from calib.exec.model import load
+from calib.exec.probe import COUNT, MAX, MEAN, MIN, RMS, WEIGHTS
+
+TOLERANCE = 1e-4
+"""How far rounding may move a mean, as a share of the root mean square."""
+HALF_TOLERANCE = 5e-3
+"""The same in a model that computes in 16 bits or fewer."""
+EXTREMES_FACTOR = 4
+"""An extreme is one element, whose rounding does not average out. Its share is of the largest magnitude."""
+
+Pairs = list[tuple[TensorInfo, list[Tensor]]]
 
 
 @dataclass(frozen=True)
 class Match:
-    """The float tensors of a file, by the names that they have there."""
+    """The float tensors of a file."""
 
-    tensors: dict[str, list[Tensor]]
-    """The recorded tensors that have the same values. Where there are several, a range must cover them all."""
-    unmatched: list[str]
+    pairs: Pairs
+    """Each with the recorded tensors that have its values. Where there are several, a range must cover them all."""
+    files: list[Path]
+    """The file, and those of its weights."""
+
+    @cached_property
+    def tensors(self) -> dict[str, list[Tensor]]:
+        """The recorded tensors by the names that they have in the file."""
+        named: dict[str, list[Tensor]] = {}
+        for info, tensors in self.pairs:
+            if tensors:
+                named.setdefault(info.name, []).extend(tensors)
+        return named
+
+    @property
+    def unmatched(self) -> list[str]:
+        """The names of those that no recorded tensor stands for, such as the steps that an optimizer put in."""
+        return list(dict.fromkeys(info.name for info, tensors in self.pairs if not tensors))
 
 
-def match(dump: Dump, path: Path, model: int | None = None) -> Match:
-    index = indexing.index(load(path))
-    prints = fingerprint.fingerprints(index)
-    recorded: dict[str, list[Tensor]] = {}
-    for tensor in dump.tensors():
-        if model in (None, tensor.key.model):
-            recorded.setdefault(tensor.info.fingerprint, []).append(tensor)
-    skipped = {info.fingerprint for info in dump.catalog.skipped}
-    tensors: dict[str, list[Tensor]] = {}
-    for entry in index.entries:
-        found = prints.get(entry.value, b"").hex()
-        if found in recorded:
-            same = [t for t in recorded[found] if t.name == entry.name]
-            tensors.setdefault(entry.name, []).extend(same or recorded[found][:1])
-        elif found not in skipped and entry.value not in index.weights:
-            raise CalibError(f"{path} is not the model that was recorded: {entry.name!r} differs")
-    return Match(tensors, [])
+def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence[Path] = ()) -> Match:
+    """Refuse a file that computes something else than the dump's model, or than every one of a pipeline's."""
+    models = {at: info for at, info in enumerate(dump.catalog.models) if model in (None, at)}
+    if not all(info.digest for info in models.values()):
+        raise CalibError(f"ONE's min/max files do not say what was computed, so {path} cannot be checked against one")
+    loaded, tensors = load(path), dump.tensors()
+    recorded = {at: [tensor for tensor in tensors if tensor.key.model == at] for at in models}
+    fits = {
+        at: [(t.info._replace(key=t.key._replace(model=0)), [t]) for t in recorded[at]]
+        for at, info in models.items()
+        if info.digest == loaded.digest
+    }
+    if not fits:
+        options = plan.Options(runtime.configure(None, custom_ops), True, plan.DEFAULT_MEMORY, True)
+        file, causes = _File(plan.Plan([loaded], options)), []
+        for at, info in models.items():
+            try:
+                fits[at] = _pair(file, recorded[at])
+            except CalibError as error:
+                causes.append(f"{error} (against {info.name})" if len(models) > 1 else str(error))
+        if not fits:
+            raise CalibError(f"{path} is not the model that was recorded: {'; '.join(causes)}. Record it anew")
+    if len(fits) > 1:
+        raise CalibError(f"{path} fits the models {' and '.join(map(str, fits))} of the dump: pick one with --model")
+    [pairs] = fits.values()
+    return Match(pairs, loaded.files)
+
+
+class _File:
+    """The model that is checked. It runs only if fingerprints leave a doubt."""
+
+    def __init__(self, prepared: plan.Plan) -> None:
+        self.plan, self.analysis = prepared, prepared.analyses[0]
+
+    @cached_property
+    def probe(self) -> Floats:
+        return probe.summarize_model(self.plan, 0)
+
+
+def _pair(file: _File, recorded: list[Tensor]) -> Pairs:
+    by_print: dict[str, list[Tensor]] = {}
+    for tensor in recorded:
+        by_print.setdefault(tensor.info.fingerprint, []).append(tensor)
+    infos = file.analysis.tensors
+    found = [_closest(info, by_print.get(info.fingerprint, [])) for info in infos]
+    doubts = [row for row, info in enumerate(infos) if not found[row] and not info.constant]
+    if doubts:
+        values = _Values(file, recorded)
+        if not values.comparable:
+            first = infos[doubts[0]].name
+            raise CalibError(f"{first!r} is computed in another way, and no synthetic input runs on both to check it")
+        for row in doubts:
+            found[row] = _closest(infos[row], values.equals(row))
+        # An optimizer's own steps lead back to recorded values. Those of another model reach its outputs.
+        lasting = _lasting(file.analysis, {row for row in doubts if not found[row]})
+        for row in doubts:
+            if row in lasting or values.changed(row, found[row]):
+                raise CalibError(f"{infos[row].name!r} is the first tensor that differs")
+    return list(zip(infos, found, strict=True))
+
+
+def _closest(info: TensorInfo, equals: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in equals if tensor.name == info.name] or equals
+
+
+class _Values:
+    """The probes of a file and of a recorded model, side by side."""
+
+    def __init__(self, file: _File, recorded: list[Tensor]) -> None:
+        self._infos, self._recorded, self._ours = file.analysis.tensors, recorded, file.probe
+        kept = recorded[0].dump.probe if recorded else None
+        self._theirs = np.empty((0, WEIGHTS + 1)) if kept is None else kept[[tensor.row for tensor in recorded]]
+        self._named = {tensor.name: at for at, tensor in enumerate(recorded)}
+        self._same_operations = [i.operator for i in self._infos] == [tensor.operator for tensor in recorded]
+        self._coarse = any(tensor.info.element_type not in ("float32", "float64") for tensor in recorded)
+
+    @property
+    def comparable(self) -> bool:
+        """Whether both ran, and on inputs of one size: a model whose open axes were fixed gets another."""
+        ours, theirs = (
+            {rows[at, COUNT] for at, key in enumerate(keys) if key.kind == "inputs" and rows[at, COUNT] > 0}
+            for rows, keys in (
+                (self._ours, [info.key for info in self._infos]),
+                (self._theirs, [tensor.key for tensor in self._recorded[: len(self._theirs)]]),
+            )
+        )
+        return ours <= theirs and all((rows[:, COUNT] > 0).any() for rows in (self._ours, self._theirs))
+
+    def equals(self, row: int) -> list[Tensor]:
+        """The recorded tensors that took the values that one of the file's took."""
+        own = self._ours[row]
+        allowed = np.zeros(WEIGHTS)
+        allowed[[MEAN, RMS]], allowed[[MIN, MAX]] = own[RMS], EXTREMES_FACTOR * max(-own[MIN], own[MAX])
+        allowed *= HALF_TOLERANCE if self._coarse else TOLERANCE
+        close = (np.abs(self._theirs[:, :WEIGHTS] - own[:WEIGHTS]) <= allowed).all(axis=1)
+        equals = [self._recorded[at] for at in np.flatnonzero(close)]
+        # One value all over, as from a Relu that stayed shut, is no evidence alone.
+        blank = own[MIN] == own[MAX] and (own[COUNT] > 1 or not own[MIN])
+        return [tensor for tensor in equals if not blank or tensor.name == self._infos[row].name]
+
+    def changed(self, row: int, found: list[Tensor]) -> bool:
+        """Whether an operation that both have differs, though the difference may fade before the outputs."""
+        info, own = self._infos[row], self._ours[row]
+        at = row if self._same_operations else self._named.get(info.name)
+        if at is None or self._recorded[at].operator != info.operator:
+            return False
+        reweighted = own[WEIGHTS] != self._theirs[at, WEIGHTS]
+        if self._same_operations and reweighted and info.name == self._recorded[at].name:
+            return True
+        if not found:
+            return bool(own[COUNT] == self._theirs[at, COUNT])
+        # An optimizer changes weights only by folding operations together, and so leaves a table's look-up alone.
+        return bool(reweighted and self._recorded[at] in found and (self._same_operations or info.operator == "Gather"))
+
+
+def _lasting(analysis: Analysis, unmatched: set[int]) -> set[int]:
+    """Those of the rows that reach an output through no matched tensor."""
+    rows = {analysis.values[row]: row for row in sorted(unmatched, reverse=True)}
+    seen = set(analysis.values) - rows.keys()
+    stack, lasting = list(analysis.index.main.outputs), set()
+    while stack:
+        if (value := stack.pop()) not in seen:
+            seen.add(value)
+            lasting |= {rows[value]} if value in rows else set()
+            if node := analysis.index.producers.get(value):
+                stack += [*node.reads, *(result for body in node.bodies.values() for result in body.outputs)]
+    return lasting

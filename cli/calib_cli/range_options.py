@@ -28,7 +28,7 @@ def range_options(
         list[str] | None,
         typer.Option(
             metavar="PATTERN=CHOICE",
-            help="For the tensors of a name pattern or an operator: a method, METHOD:PERCENTILE or LOW,HIGH. Repeatable.",
+            help="For a name pattern or an operator: a method, METHOD:PERCENTILE or LOW,HIGH. Repeatable.",
         ),
     ] = None,
 ) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from calib.core.ranges.grid import Grid, Range
 from calib.core.ranges.masks import RealValues, real_values
 from calib.core.ranges.methods import METHODS, choose, squared_error
-from calib.core.ranges.policy import Choice, Override, Ranges, by_name, choose_all
+from calib.core.ranges.policy import Choice, Override, Ranges, choose_all, choose_each, union
 
 __all__ = [
     "METHODS",
@@ -13,9 +13,10 @@ __all__ = [
     "Range",
     "Ranges",
     "RealValues",
-    "by_name",
     "choose",
     "choose_all",
+    "choose_each",
     "real_values",
     "squared_error",
+    "union",
 ]

@@ -64,7 +64,11 @@ def real_values(tensor: Tensor) -> RealValues:
     fill = -1 if tensor.inf_count or low not in real else 0
     if role == "mask" and not fill and high >= (ceiling := _gap(values)):
         real, fill = real[real < ceiling], 1
-    return RealValues(tensor, float(real.min()), float(real.max()), fill) if len(real) else RealValues(tensor, None, None, fill)
+    return (
+        RealValues(tensor, float(real.min()), float(real.max()), fill)
+        if len(real)
+        else RealValues(tensor, None, None, fill)
+    )
 
 
 def reach(real: RealValues, chosen: Range) -> Range:

@@ -29,7 +29,7 @@ def _minmax(values: RealValues, extremes: Range, grid: Grid) -> Range:
 
 
 def _percentile(values: RealValues, extremes: Range, grid: Grid, percentile: Range) -> Range:
-    ends = {0: extremes[0], 100: extremes[1]}
+    ends = {0.0: extremes[0], 100.0: extremes[1]}
     found = [ends[p] if p in ends else values.histogram.quantile(p / 100) for p in percentile]
     low, high = (min(max(value, extremes[0]), extremes[1]) for value in found)
     return low, high
@@ -80,7 +80,7 @@ METHODS = {
 
 
 def _percentiles(value: Any) -> Range:
-    pair = (100 - float(value), value) if isinstance(value, Real) else value
+    pair: Any = (100 - float(value), value) if isinstance(value, Real) else value
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(p, Real) for p in pair)):
         raise CalibError(f"percentile takes a number or a pair of numbers, not {value!r}")
     if not 0 <= pair[0] < pair[1] <= 100:

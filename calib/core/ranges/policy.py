@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any, NamedTuple
 
+from calib.core.catalog import TensorInfo
 from calib.core.dump import Tensor
 from calib.core.errors import CalibError
 from calib.core.keys import Key
@@ -30,8 +31,8 @@ class Ranges(dict[str, Range]):
     """(low, high) by tensor name, in graph order. Tensors that share a name have the union of their ranges."""
 
     def __init__(self, chosen: Mapping[Key, Choice], names: Mapping[str, Sequence[Tensor]]) -> None:
-        self.choices = by_name(chosen, names)
-        super().__init__({name: (low, high) for name, (low, high, _) in self.choices.items()})
+        united = {name: union(chosen.get(tensor.key) for tensor in tensors) for name, tensors in names.items()}
+        super().__init__({name: (choice.low, choice.high) for name, choice in united.items() if choice})
         self.by_key = {key: (low, high) for key, (low, high, _) in chosen.items()}
         """The range of each tensor that has one."""
         self.empty = [name for name in names if name not in self]
@@ -43,20 +44,28 @@ class _Rule(NamedTuple):
     grid: Grid
     arguments: Mapping[str, Any]
 
-    def apply(self, tensor: Tensor) -> Range | None:
-        if isinstance(self.method, str):
-            return methods.find(tensor, self.method, self.grid, self.arguments)
-        return self.grid.fit(*self.method)
+    def apply(self, tensors: Sequence[Tensor]) -> Choice | None:
+        if not isinstance(self.method, str):
+            low, high = self.method
+            return Choice(*self.grid.fit(low, high), self.grid)
+        ranges = (methods.find(tensor, self.method, self.grid, self.arguments) for tensor in tensors)
+        return union(Choice(*found, self.grid) for found in ranges if found)
 
 
-def choose_all(
-    tensors: Sequence[Tensor],
+def choose_all(tensors: Sequence[Tensor], method: str = "minmax", **options: Any) -> dict[Key, Choice]:
+    """The range of each tensor that has one. `options` are those of `choose_each`."""
+    chosen = choose_each([(tensor.info, [tensor]) for tensor in tensors], method, **options)
+    return {tensor.key: choice for tensor, choice in zip(tensors, chosen, strict=True) if choice}
+
+
+def choose_each(
+    pairs: Sequence[tuple[TensorInfo, Sequence[Tensor]]],
     method: str = "minmax",
     *,
     overrides: Mapping[str, Override] | None = None,
     **options: Any,
-) -> dict[Key, Choice]:
-    """The range of each tensor that has one. `options` are those of `choose`.
+) -> list[Choice | None]:
+    """For each tensor of a model, a range that covers the recorded ones beside it. `options` are those of `choose`.
 
     An override applies to the tensors whose name or operator its key matches, with `*` and `?` as wildcards. Where
     several match, the last wins.
@@ -66,30 +75,26 @@ def choose_all(
     special = {pattern: _rule(shared, _options(pattern, value)) for pattern, value in (overrides or {}).items()}
     used = {name for rule in (default, *special.values()) for name in rule.arguments}
     methods.arguments(method, {name: options[name] for name in options if name not in {*used, *_GRID_OPTIONS}})
-    rules: dict[Key, _Rule] = {}
+    rules: dict[int, _Rule] = {}
     for pattern, rule in special.items():
         # Brackets are common in names, so they are no wildcard.
         wildcard = pattern.replace("[", "[[]")
-        keys = [t.key for t in tensors if fnmatchcase(t.name, wildcard) or t.operator == pattern]
-        if not keys:
+        rows = [
+            at for at, (info, _) in enumerate(pairs) if fnmatchcase(info.name, wildcard) or info.operator == pattern
+        ]
+        if not rows:
             raise CalibError(f"the override {pattern!r} matches no tensor's name or operator; `calib show` lists them")
-        rules.update(dict.fromkeys(keys, rule))
-    chosen = {}
-    for tensor in tensors:
-        rule = rules.get(tensor.key, default)
-        if found := rule.apply(tensor):
-            chosen[tensor.key] = Choice(*found, rule.grid)
-    return chosen
+        rules.update(dict.fromkeys(rows, rule))
+    return [rules.get(at, default).apply(tensors) for at, (_, tensors) in enumerate(pairs)]
 
 
-def by_name(chosen: Mapping[Key, Choice], names: Mapping[str, Iterable[Tensor]]) -> dict[str, Choice]:
-    """Give each name the union of its tensors' ranges. A name with none is left out."""
-    united = {}
-    for name, tensors in names.items():
-        if choices := [chosen[tensor.key] for tensor in tensors if tensor.key in chosen]:
-            lows, highs, grids = zip(*choices, strict=True)
-            united[name] = Choice(*grids[0].fit(min(lows), max(highs)), grids[0])
-    return united
+def union(choices: Iterable[Choice | None]) -> Choice | None:
+    """The least range that covers them all, on the grid of the first."""
+    known = [choice for choice in choices if choice]
+    if len(known) < 2:
+        return known[0] if known else None
+    lows, highs, grids = zip(*known, strict=True)
+    return Choice(*grids[0].fit(min(lows), max(highs)), grids[0])
 
 
 def _options(pattern: str, override: Override) -> Mapping[str, Any]:
@@ -99,7 +104,9 @@ def _options(pattern: str, override: Override) -> Mapping[str, Any]:
         return {"method": override}
     pair = isinstance(override, tuple | list) and len(override) == 2 and all(isinstance(x, Real) for x in override)
     if not pair or not -math.inf < override[0] <= override[1] < math.inf:
-        raise CalibError(f"the override {pattern!r} takes a method, or a finite low and high in order; not {override!r}")
+        raise CalibError(
+            f"the override {pattern!r} takes a method, or a finite low and high in order; not {override!r}"
+        )
     return {"range": (float(override[0]), float(override[1]))}
 
 

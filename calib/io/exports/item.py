@@ -1,0 +1,39 @@
+"""What a writer is given, and what the writers share."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from calib.core.catalog import TensorInfo
+from calib.core.dump import Tensor
+from calib.core.ranges import Choice
+from calib.io.atomic import replacing
+
+
+class Item(NamedTuple):
+    """One tensor of the model that an export is for."""
+
+    info: TensorInfo
+    tensors: list[Tensor]
+    """The recorded tensors that give its statistics."""
+    choice: Choice | None
+    """None if it never held a value."""
+
+
+def ranged(items: Sequence[Item]) -> Iterator[tuple[TensorInfo, Choice]]:
+    """The items that have a range."""
+    return ((item.info, item.choice) for item in items if item.choice)
+
+
+def within(dtype: str, value: float) -> float:
+    """The nearest value that stays finite in a type."""
+    largest = float(np.finfo(dtype).max)
+    return min(max(value, -largest), largest)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write atomically."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode())
