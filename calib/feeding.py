@@ -38,9 +38,11 @@ def open_dataset(data: Any, specs: Sequence[InputSpec], **data_options: Any) -> 
     batcher = Batcher(fitter, feed, first.where, source.fill)
     samples = batcher.samples(chain([first._replace(load=feed.copy)], items))
     count = source.count and -(-min(source.count, options.limit or source.count) // batcher.group)
-    # A file of settings counts by its content, which is in the stamp, and not by its name.
+    # Later samples stay out of the identity, so that one may be mended between a run and its other shards. The first
+    # has just been read without fault, and shows the effect of any file of settings.
     settings = {key: value for key, value in options.given().items() if not isinstance(value, Path)}
-    identity = xxhash.xxh3_128_hexdigest(repr((source.stamp or digest(feed), source.count, settings)).encode())
+    known = name if source.files else None, source.count, digest(feed), settings
+    identity = xxhash.xxh3_128_hexdigest(repr(known).encode())
     info = DatasetInfo(name, identity, options.as_json(), options.random is not None)
     return Dataset(info, samples, count, list(source.files))
 

@@ -3,25 +3,21 @@
 import math
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from calib.core.conform import as_array, fitted_shape
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import files, limits, npy
+from calib.io.readers import limits, npy
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.source import Item, Source
 
 
 def read_npy(path: Path, fitter: Fitter) -> Source:
     """One array, for a model with one input."""
-    source = split({fitter.sole(str(path)).name: npy.open_array(path)}, str(path), fitter)
-    return replace(source, stamp=files.stamp(path), files=[path])
+    return split({fitter.sole(str(path)).name: npy.open_array(path)}, str(path), fitter)
 
 
 def read_npz(path: Path, fitter: Fitter) -> Source:
@@ -29,8 +25,7 @@ def read_npz(path: Path, fitter: Fitter) -> Source:
     with closing(npy.Archive(path)) as archive:
         names = fitter.match(list(archive.members), str(path))
         arrays = {name: archive.open(member, fitter.options.shuffle) for name, member in names.items()}
-    sums = [(archive.members[member].CRC, archive.members[member].file_size) for member in names.values()]
-    return replace(split(arrays, str(path), fitter), stamp=repr(sums).encode(), files=[path])
+    return split(arrays, str(path), fitter)
 
 
 def read_memory(data: Any, fitter: Fitter) -> Source:
@@ -41,11 +36,7 @@ def read_memory(data: Any, fitter: Fitter) -> Source:
     else:
         values = {fitter.sole(where).name: data}
     arrays = {spec.name: as_array(values[spec.name], spec, where) for spec in fitter.specs if spec.name in values}
-    hashed = xxhash.xxh3_128()
-    for array in arrays.values():
-        spread = array.flat[:: (array.size >> 20) | 1]
-        hashed.update(repr(spread.tolist()).encode() if array.dtype.hasobject else spread.tobytes())
-    return replace(split(arrays, where, fitter), stamp=hashed.digest())
+    return split(arrays, where, fitter)
 
 
 def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> Source:

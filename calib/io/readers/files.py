@@ -2,18 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from calib.core.errors import CalibError
 from calib.io.readers import limits
 
 LFS_POINTER = b"version https://git-lfs"
-_PIECES, _PIECE_BYTES = 256, 1 << 16
 
 
 def check(path: Path) -> None:
@@ -59,26 +56,18 @@ def config(path: Path) -> dict[str, Any]:
     check(path)
     limits.check(str(path), path.stat().st_size, limits.CONFIG_BYTES, "bytes")
     with reading(path, "JSON"):
-        content = json.loads(path.read_bytes())
-    if not isinstance(content, dict):
-        raise CalibError(f"{path} holds a JSON {type(content).__name__}, not an object of settings")
-    return content
+        settings = json.loads(path.read_bytes())
+    if not isinstance(settings, dict):
+        raise CalibError(f"{path} holds a JSON {type(settings).__name__}, not an object of settings")
+    return settings
 
 
-def stamp(path: Path) -> bytes:
-    """A hash of a file's size and content: all of it up to 16 MiB, and evenly spread pieces of a larger one."""
-    with reading(path, "a file"), path.open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        hashed = xxhash.xxh3_128(str(size).encode())
-        for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
-            file.seek(start)
-            hashed.update(file.read(_PIECE_BYTES))
-    return hashed.digest()
-
-
-def stamp_all(labels: Iterable[str], first: Iterable[Path]) -> bytes:
-    """A hash of many files' names and the first sample's content, so that mending a later file leaves it the same."""
-    return xxhash.xxh3_128_digest("\0".join(labels).encode()) + b"".join(map(stamp, first))
+def content(path: Path) -> bytes:
+    """All of a file that holds at most one sample."""
+    check(path)
+    with reading(path, "a file"):
+        limits.check(str(path), path.stat().st_size, limits.SAMPLE_BYTES, "bytes")
+        return path.read_bytes()
 
 
 def label(name: str) -> str:

@@ -65,6 +65,14 @@ class Fitter:
             )
         return self.required[0]
 
+    def by_position(self, count: int, where: str) -> list[InputSpec]:
+        """The inputs that so many unnamed values go to."""
+        for specs in (self.required, self.specs):
+            if len(specs) == count:
+                return specs
+        inputs = listing([spec.name for spec in self.required])
+        raise CalibError(f"{where} has {count} unnamed value(s), but needs one for each of {inputs}, in that order")
+
     def _any_batch(self, spec: InputSpec) -> InputSpec:
         if spec.shape and spec.name in self.batched and self.fixed_batch not in (None, 1):
             return spec._replace(shape=(f"up to {self.fixed_batch}", *spec.shape[1:]))
@@ -135,9 +143,9 @@ def _forced(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         return array != 0 if dtype.kind == "b" else array
     wide = array.astype(np.float64)
     if is_float(dtype):
-        top = float(ml_dtypes.finfo(dtype).max)
+        top = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         return np.where(np.isinf(wide), wide, wide.clip(-top, top))
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     # float64 rounds the largest 64-bit integers up, out of range.
     highest = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max
     forced: NDArray[Any] = np.rint(np.nan_to_num(wide)).clip(limits.min, highest).astype(dtype)

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -42,7 +42,7 @@ def read(data: Any, fitter: Fitter) -> Source:
     raise CalibError(f"the data must be a path or an iterable of samples, not a {type(data).__name__}{hint}")
 
 
-def read_loader(path: Path, name: str, fitter: Fitter) -> Source:
+def read_loader(path: Path, name: str, fitter: Fitter, open_data: Callable[[Any, Fitter], Source]) -> Source:
     """What a function in a Python file returns when called with no arguments. Its errors become messages."""
     files.check(path)
     spec = importlib.util.spec_from_file_location(f"calib_loader_{path.stem}", path.resolve())
@@ -59,7 +59,7 @@ def read_loader(path: Path, name: str, fitter: Fitter) -> Source:
         data = getattr(module, name)()
         if data is None or isinstance(data, str | Path):
             raise CalibError(f"{path}:{name} returned {data!r}; it must return or yield samples")
-        source = read(data, fitter)
+        source = open_data(data, fitter)
     items = source.items
 
     def stream() -> Iterator[Item]:
@@ -68,7 +68,7 @@ def read_loader(path: Path, name: str, fitter: Fitter) -> Source:
             yield from items
 
     guarded = stream() if isinstance(items, Iterator) else _running(path)(items)
-    return replace(source, items=guarded, files=[path])
+    return replace(source, items=guarded, files=[path, *source.files])
 
 
 @contextmanager

@@ -5,11 +5,13 @@ from calib.core.errors import CalibError
 SAMPLE_BYTES = 4 << 30
 ITEMS = 1_000_000_000
 FILES = 10_000_000
-FOLDER_DEPTH = 64
+DEPTH = 64
 ARRAYS = 10_000
 PIXELS = 160_000_000
 LINE_CHARACTERS = 16 << 20
-CONFIG_BYTES = 16 << 20
+TOKENS = 8192
+"""In a text for a model whose own limit is not known."""
+CONFIG_BYTES = 128 << 20
 
 
 def check(what: str, amount: int, limit: int, unit: str) -> None:

@@ -16,7 +16,7 @@ SELECTION = frozenset({"limit", "shuffle", "seed", "batch_size"})
 PIXELS = frozenset({"scale", "mean", "std", "bgr", "layout"})
 ARRAYS = PIXELS | {"cast", "rename"}
 IMAGES = PIXELS | {"resize", "crop", "letterbox", "multiple_of", "interpolation", "preprocessor"}
-TEXT = frozenset({"tokenizer", "field", "max_length"})
+TEXT = frozenset({"tokenizer", "field", "max_length", "rename"})
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """In the order of Pillow's numbers for them."""
 

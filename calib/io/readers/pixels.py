@@ -20,7 +20,8 @@ def model_layout(spec: InputSpec) -> str | None:
     if (first in CHANNELS) != (last in CHANNELS):
         return "nchw" if first in CHANNELS else "nhwc"
     if isinstance(first, int) != isinstance(last, int):
-        return "nchw" if isinstance(first, int) else "nhwc"
+        # The two sides are alike, both fixed or both open.
+        return "nchw" if isinstance(last, int) == isinstance(spec.shape[-2], int) else "nhwc"
     return None
 
 

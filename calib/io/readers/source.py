@@ -25,8 +25,6 @@ class Source:
     items: Callable[[int], Item] | Iterator[Item]
     count: int | None
     """Exact where items are got by position; otherwise a guide, if there is one."""
-    stamp: bytes | None = None
-    """Cheaply tells this data from other data. With None, the first item's values stand for it."""
     files: Sequence[Path] = ()
     fill: Mapping[str, int] = field(default_factory=dict)
     """For the inputs whose last axis may be lengthened to form a batch, the value to add."""

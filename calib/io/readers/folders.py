@@ -1,0 +1,103 @@
+"""A folder, searched recursively and read in natural order."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from calib.core.errors import CalibError
+from calib.io.readers import files, images, limits, protos, samplefiles, text
+from calib.io.readers.fitting import Fitter
+from calib.io.readers.options import ARRAYS, IMAGES
+from calib.io.readers.source import Item, Source
+
+_IMAGE, _TEST, _TEXT, _OTHER = "images", "ONNX test data", "text", "other files"
+_KINDS = {
+    **dict.fromkeys(images.SUFFIXES, _IMAGE),
+    **dict.fromkeys(samplefiles.NUMPY, "NumPy files"),
+    **dict.fromkeys(samplefiles.RAW, "raw files"),
+    **dict.fromkeys(text.SUFFIXES - {".json"}, _TEXT),
+}
+_LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"})
+_PAPERS = re.compile(r"(readme|licen[cs]e|notice)\b.*|.*\.(md|json|csv|xml|ya?ml|py|log|onnx|h5|lst|list)", re.I)
+
+
+def read(root: Path, fitter: Fitter) -> Source:
+    """The one kind of sample that a folder holds. Labels, notes and the like are passed over."""
+    pattern, found = fitter.options.pattern, defaultdict(list)
+    for count, name in enumerate(_walk(str(root), "", ()), 1):
+        limits.check(str(root), count, limits.FILES, "files or more")
+        base = name.rpartition("/")[2]
+        if not pattern or any(fnmatchcase(each.lower(), pattern.lower()) for each in (name, base)):
+            found[_kind(base)].append(name)
+    kind = _choose(found, root, fitter)
+    paths = [root / name for name in found[kind]]
+
+    def label(path: Path) -> str:
+        return path.relative_to(root).as_posix()
+
+    if kind == _TEXT:
+        return text.read_files(paths, label, fitter)
+    return _test_data(root, paths, fitter) if kind == _TEST else samplefiles.read(paths, label, fitter)
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Relative names. Links are followed, except back to a folder that holds them."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    limits.check(folder, len(above), limits.DEPTH, "folders above it")
+    with files.reading(folder, "a folder"), os.scandir(folder) as entries:
+        shown = [(e.name, e.is_dir()) for e in entries if e.name[0] != "." and e.name.lower() not in _LITTER]
+    for name, is_folder in sorted(shown, key=lambda entry: _natural(entry[0])):
+        if is_folder:
+            yield from _walk(os.path.join(folder, name), f"{prefix}{name}/", (*above, real))
+        else:
+            yield prefix + name
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    parts = re.split("([0-9]+)", name.casefold())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+
+def _kind(name: str) -> str | None:
+    if _PAPERS.fullmatch(name):
+        return None
+    return _TEST if protos.INPUT.fullmatch(name) else _KINDS.get(os.path.splitext(name)[1].lower(), _OTHER)
+
+
+def _choose(found: dict[str | None, list[str]], root: Path, fitter: Fitter) -> str:
+    given = fitter.options.given()
+    if _TEXT in found and text.is_wanted(fitter):
+        return _TEXT
+    if _IMAGE in found and not (IMAGES - ARRAYS).isdisjoint(given):
+        return _IMAGE
+    kinds = [kind for kind in found if kind and kind not in (_TEXT, _OTHER)]
+    if len(kinds) > 1:
+        held = " and ".join(f"{kind} ({len(found[kind]):,}, such as {found[kind][0]})" for kind in kinds)
+        suffix = Path(max((found[kind] for kind in kinds), key=len)[0]).suffix
+        raise CalibError(f"{root} holds {held}: choose one kind, as with --pattern '*{suffix}'")
+    if kinds or _OTHER in found:
+        return kinds[0] if kinds else _OTHER
+    matching = f" that match --pattern {given['pattern']!r}" if "pattern" in given else ""
+    hint = ". For its text files, give --tokenizer" if _TEXT in found else ""
+    raise CalibError(f"there are no samples in {root}: it has no images, .npy, .npz, .pb or raw files{matching}{hint}")
+
+
+def _test_data(root: Path, paths: list[Path], fitter: Fitter) -> Source:
+    fitter.options.only(ARRAYS | {"pattern"}, _TEST)
+    sets: dict[Path, list[Path]] = defaultdict(list)
+    for path in paths:
+        sets[path.parent].append(path)
+    folders = list(sets)
+
+    def item(position: int) -> Item:
+        folder = folders[position]
+        label = files.label(folder.relative_to(root).as_posix() if folder != root else root.resolve().name)
+        return Item(label, str(folder), partial(protos.load, sets[folder], fitter, str(folder)))
+
+    return Source(item, len(folders), paths)

@@ -1,0 +1,77 @@
+"""HDF5: arrays named after the inputs, or ONE's `/value/<sample>/<input>`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.core.dataset import Feed
+from calib.core.errors import CalibError
+from calib.io.readers import arrays, files, limits, npy, raw
+from calib.io.readers.fitting import Fitter
+from calib.io.readers.source import Item, Source
+
+_KIND = "an HDF5 file"
+# A compressed chunk spans many rows, and would be unpacked again for each if the cache did not hold a row's chunks.
+_CACHE = {"rdcc_nbytes": 128 << 20, "rdcc_nslots": 20_011}
+
+
+def read(path: Path, fitter: Fitter) -> Source:
+    """Either layout. The file closes when the source is dropped."""
+    with files.reading(path, _KIND):
+        file = h5py.File(path, "r", locking=False, **_CACHE)
+        if isinstance(value := file.get("value"), h5py.Group) and all(map(str.isdecimal, value)):
+            return _numbered(value, path, fitter)
+        names = fitter.match(_array_names(file, path), str(path))
+        found = {name: _Rows(file[key], f"{path}, array {key!r}") for name, key in names.items()}
+        opened = {name: rows[()] if rows.nbytes <= npy.SMALL_BYTES else rows for name, rows in found.items()}
+    return arrays.split(opened, str(path), fitter)
+
+
+class _Rows:
+    def __init__(self, array: h5py.Dataset, where: str) -> None:
+        self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
+        self._array, self._where = array, where
+
+    def __getitem__(self, rows: slice | tuple[()]) -> NDArray[Any]:
+        with files.reading(self._where, "an HDF5 array"):
+            return np.asarray(self._array[rows])
+
+
+def _array_names(file: h5py.File, path: Path) -> list[str]:
+    names: list[str] = []
+
+    def note(name: str) -> None:
+        limits.check(str(path), name.count("/"), limits.DEPTH, "levels of groups")
+        names.append(name)
+        limits.check(str(path), len(names), limits.ARRAYS, "arrays and groups")
+
+    file.visit_links(note)
+    return [name for name in names if isinstance(file.get(name), h5py.Dataset)]
+
+
+def _numbered(value: h5py.Group, path: Path, fitter: Fitter) -> Source:
+    samples, is_raw = sorted(value, key=int), "rawData" in value.attrs
+
+    def load(sample: str, where: str) -> Feed:
+        with files.reading(where, "a sample of ONE's HDF5"):
+            group = value[sample]
+            if not isinstance(group, h5py.Group) or set(group) != set(map(str, range(len(group)))):
+                raise CalibError(f"{where} must be a group of arrays that are named 0, 1 and so on, one for each input")
+            stored = [group[str(position)] for position in range(len(group))]
+            limits.check(where, sum(array.nbytes for array in stored), limits.SAMPLE_BYTES, "bytes")
+            read = [np.asarray(array[()]) for array in stored]
+        values: dict[str, Any] = {}
+        for spec, array in zip(fitter.by_position(len(read), where), read, strict=True):
+            values |= raw.unpack(array.tobytes(), [spec], fitter, where) if is_raw else {spec.name: array}
+        return fitter.fit(values, where)
+
+    def item(position: int) -> Item:
+        label = f"/value/{samples[position]}"
+        where = f"{path}, {label}"
+        return Item(label, where, partial(load, samples[position], where))
+
+    return Source(item, len(samples))

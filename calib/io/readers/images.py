@@ -1,0 +1,124 @@
+"""Decode an image, and bring it to the model's size, channels and normalization."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.core.conform import conform, describe, is_float
+from calib.core.dataset import Feed, InputSpec
+from calib.core.errors import CalibError, needs_extra
+from calib.io.readers import files, geometry, limits, pixels, preprocessor
+from calib.io.readers.fitting import Fitter
+from calib.io.readers.options import INTERPOLATIONS
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic", ".jp2"}
+    | {".ppm", ".pgm", ".pbm", ".pnm"}
+)
+# Pillow goes by content, and would hand PostScript under any name to an interpreter.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PPM")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LETTERBOX_GREY = 114
+_CHOICES = """
+  --preprocessor preprocessor_config.json                            a Hugging Face model
+  --scale 1/255 --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225     ImageNet, as in torchvision and timm
+  --scale 1/255 --mean 0.5 --std 0.5                                 -1 to 1, as in Inception and ViT
+  --scale 1/255                                                      0 to 1, as in YOLO
+  --scale 1                                                          0 to 255, if the model normalizes them itself"""
+
+
+class Decoder:
+    """Checks the options against the model once, then loads images on any thread."""
+
+    def __init__(self, fitter: Fitter) -> None:
+        with needs_extra("images"):
+            from PIL import Image
+        Image.init()
+        self._formats = [name for name in _FORMATS if name in Image.OPEN]
+        self._options, self.files = preprocessor.applied(fitter.options)
+        self._spec = fitter.sole("an image")
+        spec = next(spec for spec in fitter.model_specs if spec.name == self._spec.name)
+        self._layout, self._channels, self._sides = _form(spec, self._options.layout)
+        if is_float(spec.dtype) and not pixels.normalizes(self._options):
+            raise CalibError(
+                f"the input {describe(spec)} takes floats, and images do not say how their pixels were normalized "
+                f"in training. Give what the model expects; the usual choices are:{_CHOICES}"
+            )
+        if self._options.letterbox and self._options.crop:
+            raise CalibError("--letterbox keeps the whole image, so it cannot be used with a crop")
+
+    def load(self, path: Path) -> Feed:
+        """One image as a batch of one."""
+        array = self._framed(self._decode(path), path)
+        array = array.reshape(*array.shape[:2], -1)
+        array, axis = (array, -1) if self._layout == "nhwc" else (array.transpose(2, 0, 1), -3)
+        array = pixels.normalize(array, axis, self._options, str(path))
+        rank = len(self._spec.shape or range(4))
+        return conform({self._spec.name: array[(None,) * (rank - 3)]}, [self._spec], str(path))
+
+    def _decode(self, path: Path) -> "Image":
+        from PIL import Image, ImageOps, UnidentifiedImageError
+
+        files.check(path)
+        with files.reading(path, "an image that Pillow reads"), path.open("rb") as file:
+            try:
+                image: Image.Image = Image.open(file, formats=self._formats)
+            except Image.DecompressionBombError as error:
+                raise CalibError(f"{path} is past the limit of {limits.PIXELS:,} pixels") from error
+            except UnidentifiedImageError as error:
+                raise ValueError("its format is not known") from error
+            limits.check(str(path), image.width * image.height, limits.PIXELS, "pixels")
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode[0] in "IF":
+                image = Image.fromarray(_eight_bits(np.asarray(image), path))
+            if "transparency" in image.info:
+                image = image.convert("RGBA")
+            return image if image.mode == _MODES[self._channels] else image.convert(_MODES[self._channels])
+
+    def _framed(self, image: "Image", path: Path) -> NDArray[np.uint8]:
+        from PIL import Image
+
+        options = self._options
+        (height, width), frame = geometry.sizes((image.height, image.width), self._sides, options)
+        if any(fixed not in (None, side) for fixed, side in zip(self._sides, frame, strict=True)):
+            wanted = "x".join(str(fixed or side) for fixed, side in zip(self._sides, frame, strict=True))
+            raise CalibError(
+                f"{path} comes to {frame[0]}x{frame[1]} pixels, but the input {self._spec.name!r} takes {wanted}. "
+                f"Give --crop {wanted} to keep the centre, --resize {wanted} to stretch it, or --letterbox to pad it"
+            )
+        limits.check(f"{path}, once resized,", max(height * width, frame[0] * frame[1]), limits.PIXELS, "pixels")
+        image = image.resize((width, height), INTERPOLATIONS.index(options.interpolation or "bilinear"))
+        top, left = (height - frame[0]) // 2, (width - frame[1]) // 2
+        if options.letterbox:
+            boxed = Image.new("L", frame[::-1], _LETTERBOX_GREY).convert(image.mode)
+            boxed.paste(image, ((frame[1] - width) // 2, (frame[0] - height) // 2))
+            return np.asarray(boxed)
+        return np.asarray(image.crop((left, top, left + frame[1], top + frame[0])))
+
+
+def _form(spec: InputSpec, given: str | None) -> tuple[str, int, geometry.Sides]:
+    """An input's layout, channels and fixed sides."""
+    dims = [dim if isinstance(dim, int) else None for dim in spec.shape or (None,) * 4][-3:]
+    layout = pixels.model_layout(spec) or given
+    if spec.kind == "tensor" and len(dims) == 3 and spec.dtype != object:
+        if len(spec.shape or ()) == 3 and {dims[0], dims[2]}.isdisjoint(pixels.CHANNELS):
+            return "nchw", 1, (dims[1], dims[2])
+        if not layout:
+            raise CalibError(f"the input {describe(spec)} does not show where its channels are: give --layout")
+        channels = dims.pop(0 if layout == "nchw" else 2) or 3
+        if channels in _MODES:
+            return layout, channels, (dims[0], dims[1])
+    raise CalibError(f"the data is images, but the input {describe(spec)} is no image of 1, 3 or 4 channels")
+
+
+def _eight_bits(wide: NDArray[Any], path: Path) -> NDArray[np.uint8]:
+    """Pillow's own conversion would clip at 255."""
+    if wide.dtype.kind == "f" or wide.min() < 0 or wide.max() > 0xFFFF:
+        raise CalibError(f"{path} has {wide.dtype.name} pixels, whose full scale is not known: save them as .npy")
+    return ((wide.astype(np.uint32) + 128) // 257).astype(np.uint8)

@@ -1,0 +1,64 @@
+"""Bare bytes, which take their type and shape from the model's inputs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.core.conform import describe
+from calib.core.dataset import InputSpec
+from calib.core.errors import CalibError
+from calib.io.readers import pixels
+from calib.io.readers.fitting import Fitter
+
+
+def unpack(
+    content: bytes, specs: Sequence[InputSpec], fitter: Fitter, where: str, stretch: bool = True
+) -> dict[str, NDArray[Any]]:
+    """The values of `specs`, which follow one another in `content`. With `stretch`, its size may set one open axis."""
+    shapes = [_shape(spec, fitter, where) for spec in specs]
+    batched = [spec.name in fitter.batched for spec in specs]
+    unknown = sum(shape.count(-1) for shape in shapes)
+    if unknown > (stretch and len(specs) == 1):
+        raise CalibError(
+            f"{where} is read as raw bytes, which do not tell the open sizes of {', '.join(map(describe, specs))}. "
+            "Save the samples as .npy or .npz"
+        )
+    sizes = [abs(math.prod(shape)) * spec.dtype.itemsize for shape, spec in zip(shapes, specs, strict=True)]
+    row = sum(size for size, has_rows in zip(sizes, batched, strict=True) if has_rows)
+    # An open batch is not worked out from the size, or one row of float64 would pass for two of float32.
+    batch = fitter.fixed_batch or fitter.options.batch_size or 1
+    rows = 1 if unknown or not row else min(max((len(content) - sum(sizes)) // row + 1, 1), batch)
+    sizes = [size * rows if has_rows else size for size, has_rows in zip(sizes, batched, strict=True)]
+    if unknown and sizes[0] and len(content) % sizes[0] == 0:
+        sizes = [len(content)]
+    if len(content) != sum(sizes):
+        wanted = f"{'a multiple of ' * unknown}{sum(sizes):,} for {', '.join(map(describe, specs))}"
+        whole = row and len(content) % row == 0 and not fitter.fixed_batch
+        hint = f"; if it holds {len(content) // row:,} rows, give --batch-size {len(content) // row}" if whole else ""
+        raise CalibError(
+            f"{where} has {len(content):,} bytes, but the model takes {wanted}. "
+            f"Raw bytes must be whole, and of the input's own type{hint}"
+        )
+    values, start = {}, 0
+    for spec, shape, size, has_rows in zip(specs, shapes, sizes, batched, strict=True):
+        flat = np.frombuffer(content[start : start + size], spec.dtype)
+        values[spec.name] = flat.reshape([rows, *shape[1:]] if has_rows and -1 not in shape[:1] else shape)
+        start += size
+    return values
+
+
+def _shape(spec: InputSpec, fitter: Fitter, where: str) -> list[int]:
+    """Of one row, in the order that the bytes have. An open size is -1."""
+    if spec.shape is None or spec.kind != "tensor" or spec.dtype == object:
+        raise CalibError(f"{where} is read as raw bytes, which cannot fill the input {describe(spec)}")
+    shape = [dim if isinstance(dim, int) else -1 for dim in spec.shape]
+    if spec.name in fitter.batched and (len(shape) > 1 or shape[0] != -1):
+        shape[0] = 1
+    given, layout = fitter.options.layout, pixels.model_layout(spec)
+    if given and len(shape) > 3 and layout not in (None, given):
+        first, middle, last = shape[-3:]
+        shape[-3:] = (middle, last, first) if given == "nhwc" else (last, first, middle)
+    return shape
