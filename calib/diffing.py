@@ -6,6 +6,7 @@ from typing import Any
 from calib.core import drift
 from calib.core.drift import Change
 from calib.core.errors import CalibError
+from calib.core.findings.finding import is_fed
 from calib.loading import StatsOrPath, as_stats
 
 HEADERS = ("name", "a low", "a high", "b low", "b high", "growth", "distance", "clipped %")
@@ -70,8 +71,9 @@ def diff(a: StatsOrPath, b: StatsOrPath, method: str = "minmax", **options: Any)
     old, new = as_stats(a), as_stats(b)
     a_tensors, b_tensors = ([tensor for tensor in stats if not tensor.info.constant] for stats in (old, new))
     pairs = drift.match(a_tensors, b_tensors)
-    if not pairs:
-        raise CalibError("the dumps share no tensor, by fingerprint or by name: they are of unrelated models")
+    # The inputs of any two models look alike, so a gate would pass on the wrong dump if they were enough.
+    if all(is_fed(y.info) for _, y, _ in pairs) and not (pairs and len(pairs) == len(b_tensors)):
+        raise CalibError("the dumps share no operation, by fingerprint or by name: they are of unrelated models")
     a_ranges, b_ranges = (stats.ranges(method, **options).by_key for stats in (old, new))
     changes = [drift.change(x, y, how, a_ranges.get(x.key), b_ranges.get(y.key)) for x, y, how in pairs]
     changes.sort(key=lambda c: (1 if c.clipped is None else c.clipped, c.distance or 0, c.growth or 0), reverse=True)

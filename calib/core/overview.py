@@ -39,6 +39,8 @@ def describe(dump: Dump) -> list[str]:
     datasets = ", ".join(dict.fromkeys(dataset.name for dataset in dump.datasets))
     skipped = f" ({len(catalog.skipped):,} skipped)" if catalog.skipped else ""
     lines = [f"{models}: {counted(len(catalog.tensors), 'tensor')}{skipped} over {samples} from {datasets}"]
+    if dump.options.get("source") == "one":
+        lines.append("This is a min/max file of ONE, so counts are of runs and not of values.")
     if dump.minmax_only:
         lines.append("Only min and max were recorded, so SQNR and outlier channels are unknown.")
     return lines + [f"Incomplete: {sentence}." for sentence in shards.missing(dump.datasets)]

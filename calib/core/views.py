@@ -42,6 +42,12 @@ def bars(tensor: Tensor, count: int) -> tuple[Floats, Floats] | None:
     return edges, np.diff((spread.below(edges[1:-1]) * total).round(), prepend=0, append=total)
 
 
+def samples(tensor: Tensor) -> Floats:
+    """(samples, 2): min and max, NaN where a sample gave no value."""
+    values = ranges.real_values(tensor)
+    return tensor.unmasked_per_sample.clip(values.min, values.max) if values.fill else tensor.per_sample
+
+
 def methods(dump: Dump) -> list[str]:
     """The range methods that a dump supports."""
     return [name for name, method in ranges.METHODS.items() if not (method.needs_histogram and dump.minmax_only)]
@@ -49,7 +55,7 @@ def methods(dump: Dump) -> list[str]:
 
 def method_ranges(tensor: Tensor) -> dict[str, ranges.Range]:
     """The range by each of `methods`, at its default parameters; none if it never held a value."""
-    return {method: ends for method in methods(tensor.dump) if (ends := ranges.choose(tensor, method))}
+    return {} if tensor.min is None else {method: ranges.choose(tensor, method) for method in methods(tensor.dump)}
 
 
 def network(dump: Dump) -> Floats:

@@ -44,6 +44,7 @@ def network(dump: Dump, ax: Axes | None) -> Axes:
     ax, extremes = _axes(ax, 1, (10, 3.6))[0], views.network(dump)
     if reach := views.linear_reach(extremes):
         ax.set_yscale("symlog", linthresh=reach)
+        ax.yaxis.set_major_formatter("{x:g}")
     _bands(ax, extremes, "tensor, in graph order")
     models = ", ".join(model.name for model in dump.catalog.models)
     ax.set_title(_title(dump, f"{models} over {counted(len(dump.samples), 'sample')}"), parse_math=False)
@@ -61,6 +62,9 @@ def _histogram(ax: Axes, tensor: Tensor) -> None:
     ax.stairs(heights, edges, fill=True, color=FILL)
     # Methods often agree, so each has a line of its own in the third of the height above the bars.
     ax.set(yscale="log", ylim=(0.5, (2 * heights.max()) ** 1.5))
+    decades = np.arange(int(np.log10(heights.max())) + 1)
+    ax.set_yticks(10.0 ** decades[:: views.group_size(len(decades), 7)])
+    ax.set_yticks([], minor=True)
     for i, ((method, ends), colour) in enumerate(zip(views.method_ranges(tensor).items(), cycle(LINES))):
         ax.plot(ends, [0.96 - 0.042 * i] * 2, "|-", color=colour, label=method, transform=ax.get_xaxis_transform())
     ax.legend(fontsize="small", frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.18))
@@ -71,7 +75,7 @@ def _channels(ax: Axes, tensor: Tensor) -> None:
 
 
 def _samples(ax: Axes, tensor: Tensor) -> None:
-    _bands(ax, tensor.unmasked_per_sample, "sample")
+    _bands(ax, views.samples(tensor), "sample")
 
 
 VIEWS: dict[str, Callable[[Axes, Tensor], None]] = {"histogram": _histogram, "channels": _channels, "samples": _samples}
@@ -82,7 +86,7 @@ def _bands(ax: Axes, extremes: Floats, label: str) -> None:
     edges = np.minimum(np.arange(len(merged) + 1) * group, len(extremes)) - 0.5
     # The outline keeps a band visible when it is thinner than a pixel.
     ax.fill_between(np.repeat(edges, 2)[1:-1], *np.repeat(merged, 2, axis=0).T, color=FILL, linewidth=0.8)
-    ax.set(xlabel=label, ylabel="min to max")
+    ax.set(xlabel=label, ylabel="min to max", xlim=(edges[0], edges[-1]))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.grid(axis="y", alpha=0.3)
 

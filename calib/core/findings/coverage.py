@@ -46,9 +46,7 @@ def unvarying(dump: Dump) -> Finding | None:
     samples = len(dump.samples)
     if samples < 2:
         return None
-    digests = dump.samples.digest
-    # A file of ranges from another tool has no digests, which leaves them zero.
-    repeated = bool(digests[0] and (digests == digests[0]).all())
+    repeated = (dump.samples.digest == dump.samples.digest[0]).all()
     fixed = set(dump.options.get("set", ())) - set(dump.options.get("carry", {}).values())
     ran = {graph.model for graph, count in zip(dump.catalog.subgraphs, dump.totals.executions, strict=True) if count}
     examples = [

@@ -22,7 +22,7 @@ def low_sqnr(dump: Dump, sqnr: Floats) -> Finding | None:
         return None
     examples, gains = [], []
     for tensor in _distinct(dump, poor, sqnr[poor]):
-        chosen = filter(None, (ranges.choose(tensor, method) for method in ("minmax", "mse")))
+        chosen = (ranges.choose(tensor, method) for method in ("minmax", "mse"))
         plain, best = (ranges.squared_error(tensor, *ends) for ends in chosen)
         gains.append(10 * np.log10(plain / best) if 0 < best < plain else 0)
         remedy = f"mse gains {gains[-1]:.1f} dB" if gains[-1] >= WORTHWHILE_GAIN else "no other range does much better"

@@ -3,6 +3,7 @@
 
 const FILL = "#7fa6cf";
 const LINES = ["#222222", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#0044aa", "#8c564b"];
+const MARK = "#d55e00";
 const PAGE = 200;
 
 const $ = (selector) => document.querySelector(selector);
@@ -12,7 +13,7 @@ const tensors = data.tensors.map((values, row) => {
   const text = [tensor.key, tensor.name, tensor.operator].join("\n").toLowerCase();
   return { ...tensor, row, text, nonfinite: tensor.nan_count + tensor.inf_count };
 });
-const view = { column: "row", direction: 1, listed: tensors, selected: null };
+const view = { column: "row", direction: 1, listed: tensors, start: 0, selected: null };
 
 const whole = (count) => count.toLocaleString("en");
 const compact = (count) => count.toLocaleString("en", { notation: "compact" });
@@ -41,13 +42,14 @@ Chart.defaults.font.size = 11;
 Chart.defaults.plugins.legend.display = false;
 Chart.defaults.plugins.tooltip.displayColors = false;
 
-function draw(canvas, points, { x, y, title, label, lines = [], onClick }) {
+function draw(canvas, points, { x, y, title, label, lines = [], onClick, plugins }) {
   Chart.getChart(canvas)?.destroy();
   // An outlier must stay visible when its bar is thinner than a pixel.
   const bars = { data: points, backgroundColor: FILL, minBarLength: 1, inflateAmount: 0.6, order: 1 };
   const callbacks = { title: ([item]) => title(item.raw), label: (item) => label(item.raw) };
   return new Chart(canvas, {
     type: "bar",
+    plugins,
     data: { datasets: [bars, ...lines] },
     options: {
       onClick,
@@ -58,7 +60,7 @@ function draw(canvas, points, { x, y, title, label, lines = [], onClick }) {
 }
 
 // A bar from min to max for each `group` of `count` things.
-function drawBands(canvas, extremes, { count, group = 1, title, scale = (value) => value, y, onClick }) {
+function drawBands(canvas, extremes, { count, group = 1, title, scale = (value) => value, y, ...rest }) {
   const points = extremes.map((ends, i) => ({ i, ends, x: i * group + (group - 1) / 2, y: ends.map(scale) }));
   const callback = (value) => (Number.isInteger(value) ? whole(value) : null);
   return draw(canvas, points.filter((point) => !Number.isNaN(point.ends[0])), {
@@ -66,8 +68,14 @@ function drawBands(canvas, extremes, { count, group = 1, title, scale = (value) 
     y: y ?? { ticks: { callback: number, maxTicksLimit: 6 } },
     title: (point) => title(point.i, Math.min(group, count - point.i * group)),
     label: (point) => point.ends.map(number).join(" to "),
-    onClick,
+    ...rest,
   });
+}
+
+function markSelected({ ctx, chartArea, scales }) {
+  if (!view.selected) return;
+  ctx.fillStyle = MARK;
+  ctx.fillRect(scales.x.getPixelForValue(view.selected.row) - 0.75, chartArea.top, 1.5, chartArea.height);
 }
 
 function drawNetwork() {
@@ -88,6 +96,7 @@ function drawNetwork() {
     scale,
     y: reach && logarithmic,
     onClick: (_, [item]) => item && reveal(tensors[item.element.$context.raw.i]),
+    plugins: [{ afterDatasetsDraw: markSelected }],
   });
 }
 
@@ -128,7 +137,8 @@ function figure(id, present, caption, drawOn) {
 
 function select(tensor) {
   view.selected = tensor;
-  for (const row of $("#tensors tbody").rows) row.classList.toggle("selected", row.tensor === tensor);
+  Chart.getChart($("#network")).draw();
+  highlight(tensor);
   const { histogram, ranges: packed = "", channels, channelGroup, samples, fill } = data.plots[tensor.row];
   const ranges = Object.fromEntries(pairs(packed).map((ends, i) => [data.methods[i], ends]));
   const held = tensor.min === null ? "no finite values" : `${number(tensor.min)} to ${number(tensor.max)}`;
@@ -141,10 +151,10 @@ function select(tensor) {
     tensor.count && `${whole(tensor.count)} values`,
     tensor.nan_count && `${whole(tensor.nan_count)} NaN`,
     tensor.inf_count && `${whole(tensor.inf_count)} Inf`,
-    fill && "the plots leave out the mask's fill",
+    fill && "mask's fill not plotted",
   ];
   $("#name").textContent = tensor.name;
-  $("#facts").textContent = facts.filter(Boolean).join(" \u00b7 ");
+  $("#facts").textContent = facts.filter(Boolean).map((fact) => fact.replaceAll(" ", "\u00a0")).join(" \u00b7 ");
   $("#methods").replaceChildren(
     ...Object.entries(ranges).map(([method, ends], i) => {
       const item = document.createElement("li");
@@ -155,7 +165,7 @@ function select(tensor) {
   );
   const each = (noun, group) => (group > 1 ? `Range of every ${whole(group)} ${noun}s` : `Range of each ${noun}`);
   const more = (size) => (size > 1 ? ` and the next ${whole(size - 1)}` : "");
-  figure("#histogram", histogram, "Histogram, and each method's range", (canvas) => drawHistogram(canvas, histogram, ranges));
+  figure("#histogram", histogram, "Histogram (log scale), and each method's range", (canvas) => drawHistogram(canvas, histogram, ranges));
   figure("#channels", channels, each("channel", channelGroup), (canvas) => {
     const title = (i, size) => `channel ${i * channelGroup}${more(size)}`;
     drawBands(canvas, pairs(channels), { count: tensor.channels, group: channelGroup, title });
@@ -173,10 +183,9 @@ function reveal(tensor) {
 
 // The table, which grows a page at a time as it is scrolled
 
-function extend() {
-  const body = $("#tensors tbody");
-  for (const tensor of view.listed.slice(body.rows.length, body.rows.length + PAGE)) {
-    const row = Object.assign(body.insertRow(), { tensor, tabIndex: 0 });
+function rowsFrom(start) {
+  return view.listed.slice(start, start + PAGE).map((tensor) => {
+    const row = Object.assign(document.createElement("tr"), { tensor, tabIndex: 0 });
     const numbers = [number(tensor.min), number(tensor.max), tensor.sqnr?.toFixed(1) ?? "-", whole(tensor.nonfinite)];
     for (const text of [tensor.key, tensor.name, tensor.operator, ...numbers]) row.insertCell().textContent = text;
     row.cells[1].replaceChildren(...tensor.name.split(/(?=\/)/).flatMap((part) => [document.createElement("wbr"), part]));
@@ -184,7 +193,38 @@ function extend() {
     row.classList.toggle("selected", tensor === view.selected);
     row.onclick = () => reveal(tensor);
     row.onkeydown = (event) => event.key === "Enter" && reveal(tensor);
+    return row;
+  });
+}
+
+function startAt(position) {
+  view.start = position - (position % PAGE);
+  $("#tensors tbody").replaceChildren(...rowsFrom(view.start));
+  $("#scroller").scrollTop = 0;
+}
+
+function extend() {
+  const [scroller, body] = [$("#scroller"), $("#tensors tbody")];
+  const below = scroller.scrollHeight - scroller.scrollTop;
+  if (view.start && scroller.scrollTop < scroller.clientHeight) {
+    body.prepend(...rowsFrom((view.start -= PAGE)));
+    scroller.scrollTop = scroller.scrollHeight - below;
   }
+  if (below < 2 * scroller.clientHeight) body.append(...rowsFrom(view.start + body.rows.length));
+}
+
+// Bring the tensor's row into view, unless the search hides it.
+function highlight(tensor) {
+  const [scroller, { rows }] = [$("#scroller"), $("#tensors tbody")];
+  const position = view.listed.indexOf(tensor);
+  if (position >= 0 && !rows[position - view.start]) startAt(position);
+  for (const row of rows) row.classList.toggle("selected", row.tensor === tensor);
+  if (position < 0) return;
+  const { offsetTop } = rows[position - view.start];
+  if (offsetTop < scroller.scrollTop || offsetTop >= scroller.scrollTop + scroller.clientHeight) {
+    scroller.scrollTop = offsetTop - scroller.clientHeight / 2;
+  }
+  extend();
 }
 
 function list() {
@@ -196,13 +236,11 @@ function list() {
   for (const header of document.querySelectorAll("th")) {
     header.ariaSort = header.dataset.column !== column ? null : direction > 0 ? "ascending" : "descending";
   }
-  $("#tensors tbody").replaceChildren();
-  $("#scroller").scrollTop = 0;
-  extend();
+  startAt(0);
 }
 
 $("#search").oninput = list;
-$("#scroller").onscroll = ({ target }) => target.scrollHeight - target.scrollTop < 2 * target.clientHeight && extend();
+$("#scroller").onscroll = extend;
 for (const header of document.querySelectorAll("th")) {
   header.onclick = () => {
     const { column } = header.dataset;

@@ -53,7 +53,7 @@ def _plots(tensor: Tensor, points: int) -> dict[str, object]:
         return {}
     plots: dict[str, object] = {
         "ranges": _packed(np.array(list(views.method_ranges(tensor).values()))),
-        "samples": _packed(views.envelope(tensor.unmasked_per_sample, points).extremes),
+        "samples": _packed(views.envelope(views.samples(tensor), points).extremes),
     }
     if real_values(tensor).fill:
         plots["fill"] = True
