@@ -8,8 +8,6 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-RAPIDOCR = "rapidocr==3.10.0"
-
 
 def hub_file(repo: str, member: str, out: Path) -> None:
     """Copy a published ONNX file from the Hugging Face hub."""
@@ -18,13 +16,13 @@ def hub_file(repo: str, member: str, out: Path) -> None:
     shutil.copyfile(hf_hub_download(repo, member), out)
 
 
-def rapidocr_file(member: str, out: Path) -> None:
-    """Take a model out of the rapidocr wheel, which spares installing that package's dependencies."""
+def wheel_file(requirement: str, member: str, out: Path) -> None:
+    """Take a model out of a wheel, which spares installing that package's dependencies."""
     with tempfile.TemporaryDirectory() as folder:
-        download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder, RAPIDOCR]
+        download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder, requirement]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)
         with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-            out.write_bytes(wheel.read(f"rapidocr/models/{member}"))
+            out.write_bytes(wheel.read(member))
 
 
 def image_classifier(repo: str, out: Path) -> None:

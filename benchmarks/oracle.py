@@ -49,7 +49,7 @@ def check_quantiles(tensor: calib.TensorStats, ordered: NDArray[Any], slack: flo
     for q in QUANTILES:
         rank = q * (len(ordered) - 1)
         neighbours = ordered[[math.floor(rank), math.ceil(rank)]].astype(np.float64)
-        expected, magnitude = np.quantile([neighbours, np.abs(neighbours)], rank % 1, axis=1)
+        expected, magnitude = np.array([neighbours, np.abs(neighbours)]) @ [1 - rank % 1, rank % 1]
         yield from differences(f"quantile({q})", tensor.quantile(q), expected, slack + QUANTILE_ERROR * magnitude, 0)
 
 

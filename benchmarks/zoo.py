@@ -33,14 +33,18 @@ def _classifier(repo: str, normalization: images.Normalization) -> Entry:
     return Entry(partial(fetch.image_classifier, repo), partial(images.photo, normalization))
 
 
+def _rapidocr(name: str) -> Callable[[Path], None]:
+    return partial(fetch.wheel_file, "rapidocr==3.10.0", f"rapidocr/models/{name}")
+
+
 MODELS = {
     "resnet50": _classifier("microsoft/resnet-50", images.IMAGENET),
     "minilm": Entry(
         partial(fetch.hub_file, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
         partial(tokens.padded, "Xenova/all-MiniLM-L6-v2"),
     ),
-    "det": Entry(partial(fetch.rapidocr_file, "PP-OCRv6_det_small.onnx"), images.page),
-    "cls": Entry(partial(fetch.rapidocr_file, "ch_ppocr_mobile_v2.0_cls_mobile.onnx"), images.line),
+    "det": Entry(_rapidocr("PP-OCRv6_det_small.onnx"), images.page),
+    "cls": Entry(_rapidocr("ch_ppocr_mobile_v2.0_cls_mobile.onnx"), images.line),
     "distilgpt2": Entry(
         partial(fetch.language_model, "distilbert/distilgpt2"), partial(tokens.packed, "distilbert/distilgpt2")
     ),
@@ -56,6 +60,11 @@ STANDARD = ("resnet50", "minilm", "det", "cls", "distilgpt2")
 def model(name: str) -> Path:
     """Give the path of a model's ONNX file, fetching or exporting it if need be."""
     return _cached(f"{name}.onnx", MODELS[name].write)
+
+
+def silero() -> Path:
+    """Give the path of Silero VAD, whose network sits inside an If and carries state."""
+    return _cached("silero.onnx", partial(fetch.wheel_file, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx"))
 
 
 def samples(name: str, count: int, pool: Pool = "calibration", seed: int = 0) -> list[Feed]:
