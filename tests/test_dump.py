@@ -75,5 +75,5 @@ print(sorted({{"onnx", "onnxruntime", "numba"}} & set(sys.modules)))"""
 
 
 def test_an_unknown_provider_lists_the_others(example_model):
-    with pytest.raises(calib.CalibError, match="available are .*CPUExecutionProvider"):
+    with pytest.raises(calib.CalibError, match=r"available are .*CPUExecutionProvider"):
         calib.record(example_model, feeds(rand(1)), providers=["QuantumExecutionProvider"])

@@ -78,14 +78,16 @@ def test_a_loop_whose_shapes_grow_and_that_ends_itself(save):
 @pytest.mark.parametrize("trips", [0, 3])
 def test_control_flow_gives_what_onnx_runtime_gives(save, trips):
     model = build(
-        """g (int64 n, float[4,8] x) => (float[] last, float[] stack, float[] total, float[] sums, seq(float[]) mapped) {
+        """g (int64 n, float[4,8] x) => (float[] last, float[] stack, float[] total, float[] sums,
+                                          seq(float[]) mapped) {
         last, stack = Loop(n, "", x) <body = b (int64 i, bool c, float[4,8] v) => (bool d, float[4,8] o, float[4,8] s) {
             d = Identity(c) k = Cast<to=1>(i) o = Add(v, k) s = Neg(o) }>
         total, sums = Scan(z, last) <num_scan_inputs=1, scan_input_axes=[-1], scan_input_directions=[1],
             scan_output_axes=[1], scan_output_directions=[1],
             body = b (float[4] a, float[4] e) => (float[4] t, float[4] u) { t = Add(a, e) u = Mul(t, e) }>
         rows = SplitToSequence(sums)
-        mapped = SequenceMap(rows, x) <body = b (float[1,8] r, float[4,8] all) => (float[4,8] m) { m = Sub(all, r) }> }""",
+        mapped = SequenceMap(rows, x) <body = b (float[1,8] r, float[4,8] all) => (float[4,8] m) {
+            m = Sub(all, r) }> }""",
         z=np.zeros(4, F),
     )
     path, feed = save(model), {"n": np.array(trips), "x": XS[0]}

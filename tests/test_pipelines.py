@@ -16,7 +16,8 @@ F = np.float32
 XS = rand(4, 8)
 FIRST = "g (float[N,8] x) => (float[N,8] y) { y = MatMul(x, w) }"
 SECOND = "g (float[N,8] a, float[N,8] x) => (float[N,8] y, float[N,8] z) { y = Sub(a, x) z = Relu(y) }"
-STATEFUL = "g (float[B,8] x, float[?,8] state, int64 rate) => (float[B,8] next) { k = Cast<to=1>(rate) s = Mul(x, k) next = Add(s, state) }"
+STATEFUL = """g (float[B,8] x, float[?,8] state, int64 rate) => (float[B,8] next) {
+    k = Cast<to=1>(rate) s = Mul(x, k) next = Add(s, state) }"""
 
 
 @pytest.fixture

@@ -59,8 +59,8 @@ class _Indexer:
         if self.size(proto.graph.node, 0) > MAX_NODES:
             raise self.invalid(f"it has more than {MAX_NODES:,} operations, counting each call of a function")
         # As in ONNX Runtime, the model's version of a domain also serves its functions.
-        for holder in (*proto.functions, proto):
-            self.index.opsets.update({_domain(opset.domain): opset.version for opset in holder.opset_import})
+        for opsets in (*(function.opset_import for function in proto.functions), proto.opset_import):
+            self.index.opsets.update({_domain(opset.domain): opset.version for opset in opsets})
         self.index.main = self.graph(proto.graph, _Scope(Graph()), -1, "main")
         self.index.producers = {value: node for node in self.index.main.walk() for value in node.outputs if value}
 
@@ -237,7 +237,8 @@ def _renamed(node: NodeProto, values: dict[str, str]) -> NodeProto:
 
     def rename(holder: NodeProto, outer: dict[str, str]) -> None:
         for body in _bodies(holder).values():
-            own = {*(i.name for i in (*body.input, *body.initializer)), *(o for n in body.node for o in n.output)}
+            own = {value.name for value in body.input} | {weight.name for weight in body.initializer}
+            own.update(name for inner in body.node for name in inner.output)
             visible = {name: value for name, value in outer.items() if name not in own}
             for inner in body.node:
                 inner.input[:] = [visible.get(name, name) for name in inner.input]

@@ -76,7 +76,7 @@ def _widen(extremes: Array, at: int, least: float, greatest: float) -> None:
 
 
 @_inner
-def _span(bits: Array, start: int, stop: int) -> tuple[Any, Any]:
+def _span(bits: Array, start: Any, stop: Any) -> tuple[Any, Any]:
     least, greatest = i32(0x7FFFFFFF), i32(-0x80000000)
     for i in range(u64(start), u64(stop)):
         key = _key(bits[i])
@@ -125,15 +125,15 @@ def _page(table: Array, owners: Array, entry: Any) -> Any:
 
 
 @_inner
-def _count(table: Array, owners: Array, pool: Array, tap: int, bin_: Any) -> None:
+def _count(table: Array, owners: Array, pool: Array, tap: Any, bin_: Any) -> None:
     pool[_page(table, owners, u64(tap * PAGES + (bin_ >> 7))) + u64(bin_ & 127)] += u64(1)
 
 
 @_inner
-def _count_all(halves: Array, exponent: int, tap: int, table: Array, owners: Array, pool: Array, lanes: Array) -> None:
+def _count_all(halves: Array, exponent: int, tap: Any, table: Array, owners: Array, pool: Array, lanes: Array) -> None:
     """Bin finite float32 values, given as pairs of 16-bit halves. None has an exponent above `exponent`."""
     size = len(halves) // 2
-    waiting = size - size % LANES if size >= DIRECT_LIMIT else 0
+    waiting: Any = size - size % LANES if size >= DIRECT_LIMIT else 0
     for i in range(u64(waiting), u64(size)):
         _count(table, owners, pool, tap, halves[u64(2) * i + u64(1)])
     for i in range(waiting // LANES):

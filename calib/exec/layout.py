@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
 
 class Layout:
-    """The kernel's tables for a list of tensors by row. A *view* is one source of one tensor; they are grouped by tap."""
+    """The kernel's tables for a list of tensors by row. A *view* is one source of one tensor, grouped by tap."""
 
     def __init__(self, targets: Sequence[Target], taps: int, binned: bool) -> None:
         self.targets, self.taps, self.binned = targets, taps, binned

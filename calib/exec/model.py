@@ -153,5 +153,5 @@ def _tensors(proto: ModelProto) -> Iterator[TensorProto]:
                     yield from within(attribute.g.node)
 
     yield from proto.graph.initializer
-    for holder in (proto.graph, *proto.functions):
-        yield from within(holder.node)
+    for nodes in (proto.graph.node, *(function.node for function in proto.functions)):
+        yield from within(nodes)

@@ -14,7 +14,7 @@ from calib.exec.runtime import Runtime
 
 
 class Segment:
-    """Gives `outputs` from `inputs`. It computes the constants that it needs itself, so that ONNX Runtime folds them."""
+    """Gives `outputs` from `inputs`. It computes its own constants, so that ONNX Runtime folds them."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Segment:
         graph = proto.graph
         for info in graph.input:
             if (code := info.type.tensor_type.elem_type) in elements.WIDENED:
-                unsaturated = {"saturate": 0} if code == TensorProto.FLOAT8E5M2 else {}
+                unsaturated: dict[str, Any] = {"saturate": 0} if code == TensorProto.FLOAT8E5M2 else {}
                 graph.node.insert(0, helper.make_node("Cast", [_wide(info.name)], [info.name], to=code, **unsaturated))
                 info.name, info.type.tensor_type.elem_type = _wide(info.name), TensorProto.FLOAT
         held = {weight.name for weight in graph.initializer}
@@ -87,7 +87,7 @@ class Segment:
         shape = elements.shape(type_)
         if shape is None or value in self.analysis.index.main.inputs:
             return type_
-        # Inferred sizes can be wrong, as for pooling with ceil_mode. ONNX Runtime's fast layout needs only the channels.
+        # Inferred sizes can be wrong, as for pooling with ceil_mode. The fast layout needs only the channels.
         promised = [
             size if axis == 1 and len(shape) == 4 and isinstance(size, int) else None for axis, size in enumerate(shape)
         ]

@@ -36,7 +36,7 @@ class State:
         return not self._carried or not self._carried.isdisjoint(feed)
 
     def complete(self, feed: Feed, carried: Feed) -> Feed:
-        """A sample with every input. `carried` is what `following` gave for the sample before, or empty at the start."""
+        """A sample with every input. `carried` is what `following` gave for the sample before, or empty at first."""
         whole = self.fixed | ({} if self.starts_sequence(feed) else carried) | feed
         return whole | {name: self._zeros(self._specs[name], whole) for name in self._carried if name not in whole}
 

@@ -18,7 +18,7 @@ from calib.core.histogram import EMPTY, Histogram
 from calib.core.keys import Key
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
-from calib.io.atomic import replacing
+from calib.io.hdf5 import creating
 
 FORMAT, VERSION = "calib", 1
 NO_AXIS = -128
@@ -34,8 +34,7 @@ _SAMPLE_TYPES = {"label": h5py.string_dtype(), "digest": np.uint64, "extremes": 
 def write(path: Path, dump: Dump, blocks: Iterable[SampleRows] | None = None) -> None:
     """Write atomically. `blocks` streams the per-sample rows in place of `dump.samples`."""
     catalog, totals = dump.catalog, dump.totals
-    # Through a Python file, a full disk is an ordinary OSError.
-    with replacing(path) as temporary, temporary.open("wb+") as stream, h5py.File(stream, "w") as file:
+    with creating(path) as file:
         file.attrs.update(
             format=FORMAT, version=VERSION, options=json.dumps(dump.options), versions=json.dumps(dump.versions)
         )
