@@ -1,0 +1,89 @@
+"""Predict the noise that rounding adds to a region's layers, for any scale and shift of its channels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from calib.core.histogram import Floats
+from calib.core.ranges import Range
+from calib.quant.layers import Layer
+from calib.quant.network import Array
+from calib.quant.observed import Channels
+from calib.quant.regions import Region
+from calib.quant.targets import Target
+
+_OUTPUTS = 256
+"""This many of a layer's output channels stand for all of them."""
+_UNCORRECTED = 0.25
+"""The share of the weights' error on the mean input that outlasts bias correction, since the mean is not exact."""
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Something that takes values out of the region. One that is no layer has no `peaks`."""
+
+    rounded: set[str]
+    """The tensors whose noise reaches it."""
+    gains: Floats
+    """For each channel, the share of the reader's output power that a unit of variance there gives."""
+    channels: Channels
+    peaks: Array | None = None
+    """(groups, outputs, inputs): the largest magnitude over the taps."""
+    weight: float = 0.0
+
+
+class Noise:
+    """`bounds` holds the region's rounded tensors, and `channels` those that its layers and seams read."""
+
+    def __init__(
+        self,
+        region: Region,
+        layers: list[Layer],
+        bounds: Mapping[str, Channels],
+        channels: Mapping[str, Channels],
+        target: Target,
+    ) -> None:
+        self._bounds, self._target = bounds, target
+        reaching = {name: {name} & bounds.keys() for name in region.tensors}
+        for node in region.passing:
+            reaching[node.outputs[0]].update(*(reaching.get(name, ()) for name in node.inputs))
+        self._readers = [_layer(layer, reaching[layer.input], channels[layer.input]) for layer in layers]
+        for name in region.exits:
+            if known := channels.get(name):
+                gains = np.full(region.count, 1 / (known.variance.sum() or 1))
+                self._readers.append(_Reader(reaching[name], gains, known))
+
+    @property
+    def weight_peaks(self) -> Floats:
+        """For each channel, the most of an output's range that its weights take up."""
+        peaks = [reader.peaks for reader in self._readers if reader.peaks is not None]
+        shares = [(each / each.max(2, keepdims=True).clip(1e-30)).max(1).reshape(-1) for each in peaks]
+        return np.asarray(np.max(shares, axis=0) if shares else 1.0, np.float64)
+
+    def __call__(self, shift: Floats, scale: Floats) -> float:
+        """The sum of the readers' noise, each as a share of its signal."""
+        steps = {name: self._target.step(*span(each.mapped(shift, scale))) for name, each in self._bounds.items()}
+        total = 0.0
+        for reader in self._readers:
+            total += sum(steps[name] ** 2 for name in reader.rounded) * float(reader.gains @ np.square(scale))
+            if reader.peaks is not None:
+                groups, known = len(reader.peaks), reader.channels.mapped(shift, scale)
+                peaks = (reader.peaks * scale.reshape(groups, 1, -1).astype(np.float32)).max(2)
+                powers = (known.variance + _UNCORRECTED * np.square(known.mean)).reshape(groups, -1).sum(1)
+                total += reader.weight * float(np.square(peaks).sum(1) @ powers) / self._target.weight_limit**2
+        return total / 12
+
+
+def span(channels: Channels) -> Range:
+    """The range that holds every channel."""
+    return float(channels.low.min()), float(channels.high.max())
+
+
+def _layer(layer: Layer, rounded: set[str], channels: Channels) -> _Reader:
+    kernel = layer.kernel
+    kernel = kernel[:, :: -(-kernel.shape[1] // _OUTPUTS)]
+    energies = np.einsum("goit,goit->gi", kernel, kernel, dtype=np.float64).reshape(-1)
+    signal = float(energies @ channels.variance) or 1.0
+    peaks = np.abs(np.ascontiguousarray(kernel.transpose(3, 0, 1, 2))).max(0)
+    return _Reader(rounded, energies / signal, channels, peaks, kernel.shape[3] / signal)
