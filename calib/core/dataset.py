@@ -23,6 +23,8 @@ class InputSpec(NamedTuple):
     """"tensor", "sequence" or "map"."""
     required: bool = True
     """False if a sample may leave it out: it has an initializer, is of optional type, or is carried."""
+    positions: int | None = None
+    """The rows of the model's table of position embeddings, if it has one. No text may be longer."""
 
 
 class Sample(NamedTuple):

@@ -44,12 +44,13 @@ class _Rows:
 def _array_names(file: h5py.File, path: Path) -> list[str]:
     names: list[str] = []
 
-    def note(name: str) -> None:
-        limits.check(str(path), name.count("/"), limits.DEPTH, "levels of groups")
+    def is_too_much(name: str) -> bool | None:
         names.append(name)
-        limits.check(str(path), len(names), limits.ARRAYS, "arrays and groups")
+        return len(names) > limits.ARRAYS or name.count("/") > limits.DEPTH or None
 
-    file.visit_links(note)
+    if file.visit_links(is_too_much):
+        limits.check(str(path), len(names), limits.ARRAYS, "arrays and groups or more")
+        limits.check(str(path), names[-1].count("/"), limits.DEPTH, "levels of groups or more")
     return [name for name in names if isinstance(file.get(name), h5py.Dataset)]
 
 

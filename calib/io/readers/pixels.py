@@ -17,8 +17,9 @@ def model_layout(spec: InputSpec) -> str | None:
     if spec.shape is None or len(spec.shape) < 3:
         return None
     first, last = spec.shape[-3], spec.shape[-1]
-    if (first in CHANNELS) != (last in CHANNELS):
-        return "nchw" if first in CHANNELS else "nhwc"
+    for usual in ((3,), CHANNELS):
+        if (first in usual) != (last in usual):
+            return "nchw" if first in usual else "nhwc"
     if isinstance(first, int) != isinstance(last, int):
         # The two sides are alike, both fixed or both open.
         return "nchw" if isinstance(last, int) == isinstance(spec.shape[-2], int) else "nhwc"

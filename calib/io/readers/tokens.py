@@ -97,6 +97,9 @@ class Encoder:
             raise CalibError(f"--max-length is {asked}, but the model fixes its length: {describe(ids)}")
         table = settings.get("max_position_embeddings", settings.get("n_positions"))
         stated = [table and int(table) - self._first, settings.get("model_max_length")]
+        if ids.positions:
+            # RoBERTa's and BART's tables have two rows that are no positions, as in 514 and 1,026.
+            stated.append(ids.positions - 2 * (ids.positions % 64 == 2 and ids.positions > 2))
         # transformers writes 1e30 for no limit.
         known = [int(float(each)) for each in stated if each and 0 < float(each) < 1e9]
         saved = (definition.get("truncation") or {}).get("max_length")
