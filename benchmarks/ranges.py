@@ -57,7 +57,7 @@ def accuracy(folder: Path) -> bool:
     for name, count in (("resnet50", 4), ("minilm", 8), ("det", 1), ("cls", 64)):
         feeds = zoo.samples(name, count)
         first = calib.record(zoo.model(name), feeds[:1], minmax_only=True)
-        varied = [t.name for t in first if not t.info.constant and t.min != t.max and t.min > -1e4]
+        varied = [t.name for t in first if t.operator and not t.info.constant and t.min != t.max and t.min > -1e4]
         keep = brute_force.Keep({varied[at] for at in np.linspace(0, len(varied) - 1, TENSORS, dtype=int)})
         stats = calib.record(zoo.model(name), feeds, hooks=[keep])
         off, excess = [], {True: [0.0], False: [0.0]}
@@ -67,8 +67,8 @@ def accuracy(folder: Path) -> bool:
                 wanted = np.percentile(values, [100 - share, share])
                 found = stats[tensor].range("percentile", percentile=share)
                 off += [abs(a - b) / abs(b) for a, b in zip(found, wanted, strict=True) if a != b]
-            ours = brute_force.error(values, *stats[tensor].range("mse"))
-            excess[len(values) >= MANY].append(ours / brute_force.least_error(values) - 1)
+            ours, best = brute_force.error(values, *stats[tensor].range("mse")), brute_force.least_error(values)
+            excess[len(values) >= MANY].append(ours / best - 1 if ours else 0.0)
         many, few = excess[True], excess[False]
         print(
             f"{name}: percentiles off by at most {max(off):.2%}; mse above the best by at most {max(many):.2%} on "
@@ -124,7 +124,7 @@ def optimized(folder: Path) -> bool:
                 except calib.CalibError:
                     refused += 1
             print(f"{label}, one number moved by {step}: refused {refused} times of {trials}")
-            passed &= refused == trials or (source == prepared and step < 1)
+            passed &= refused == trials
     return passed
 
 

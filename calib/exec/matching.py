@@ -14,7 +14,7 @@ from calib.core.histogram import Floats
 from calib.exec import plan, probe, runtime
 from calib.exec.analysis import Analysis
 from calib.exec.model import load
-from calib.exec.probe import COUNT, MAX, MEAN, MIN, RMS, WEIGHTS
+from calib.exec.probe import COUNT, KERNEL, MAX, MEAN, MIN, RMS, WEIGHTS
 
 TOLERANCE = 1e-4
 """How far rounding may move a mean, as a share of the root mean square."""
@@ -65,9 +65,10 @@ def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence
     if not fits:
         options = plan.Options(runtime.configure(None, custom_ops), True, plan.DEFAULT_MEMORY, True)
         file, causes = _File(plan.Plan([loaded], options)), []
+        kept = dump.probe if dump.probe is not None and dump.probe.shape[1:] == (len(probe.COLUMNS),) else None
         for at, info in models.items():
             try:
-                fits[at] = _pair(file, recorded[at])
+                fits[at] = _pair(file, recorded[at], kept)
             except CalibError as error:
                 causes.append(f"{error} (against {info.name})" if len(models) > 1 else str(error))
         if not fits:
@@ -89,16 +90,13 @@ class _File:
         return probe.summarize_model(self.plan, 0)
 
 
-def _pair(file: _File, recorded: list[Tensor]) -> Pairs:
-    by_print: dict[str, list[Tensor]] = {}
-    for tensor in recorded:
-        by_print.setdefault(tensor.info.fingerprint, []).append(tensor)
-    infos = file.analysis.tensors
+def _pair(file: _File, recorded: list[Tensor], kept: Floats | None) -> Pairs:
+    infos, by_print = file.analysis.tensors, _grouped(recorded, "fingerprint")
     found = [_closest(info, by_print.get(info.fingerprint, [])) for info in infos]
     doubts = [row for row, info in enumerate(infos) if not found[row] and not info.constant]
     if doubts:
-        values = _Values(file, recorded)
-        if not values.comparable:
+        values = None if kept is None else _Values(file, recorded, kept)
+        if not values or not values.comparable:
             first = infos[doubts[0]].name
             raise CalibError(f"{first!r} is computed in another way, and no synthetic input runs on both to check it")
         for row in doubts:
@@ -111,6 +109,13 @@ def _pair(file: _File, recorded: list[Tensor]) -> Pairs:
     return list(zip(infos, found, strict=True))
 
 
+def _grouped(tensors: list[Tensor], field: str) -> dict[str, list[Tensor]]:
+    groups: dict[str, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(getattr(tensor.info, field), []).append(tensor)
+    return groups
+
+
 def _closest(info: TensorInfo, equals: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in equals if tensor.name == info.name] or equals
 
@@ -118,25 +123,20 @@ def _closest(info: TensorInfo, equals: list[Tensor]) -> list[Tensor]:
 class _Values:
     """The probes of a file and of a recorded model, side by side."""
 
-    def __init__(self, file: _File, recorded: list[Tensor]) -> None:
+    def __init__(self, file: _File, recorded: list[Tensor], kept: Floats) -> None:
         self._infos, self._recorded, self._ours = file.analysis.tensors, recorded, file.probe
-        kept = recorded[0].dump.probe if recorded else None
-        self._theirs = np.empty((0, WEIGHTS + 1)) if kept is None else kept[[tensor.row for tensor in recorded]]
-        self._named = {tensor.name: at for at, tensor in enumerate(recorded)}
+        self._kept, self._named = kept, _grouped(recorded, "name")
+        self._theirs = self._of(recorded)
         self._same_operations = [i.operator for i in self._infos] == [tensor.operator for tensor in recorded]
         self._coarse = any(tensor.info.element_type not in ("float32", "float64") for tensor in recorded)
 
     @property
     def comparable(self) -> bool:
         """Whether both ran, and on inputs of one size: a model whose open axes were fixed gets another."""
-        ours, theirs = (
-            {rows[at, COUNT] for at, key in enumerate(keys) if key.kind == "inputs" and rows[at, COUNT] > 0}
-            for rows, keys in (
-                (self._ours, [info.key for info in self._infos]),
-                (self._theirs, [tensor.key for tensor in self._recorded[: len(self._theirs)]]),
-            )
-        )
-        return ours <= theirs and all((rows[:, COUNT] > 0).any() for rows in (self._ours, self._theirs))
+        fed = [row for row, info in enumerate(self._infos) if info.key[:3] == ("inputs", 0, 0)]
+        sizes = self._of([tensor for tensor in self._recorded if tensor.key.kind == "inputs"])[:, COUNT]
+        alike = all(size in sizes for size in self._ours[fed, COUNT] if size > 0)
+        return alike and all((rows[:, COUNT] > 0).any() for rows in (self._ours, self._theirs))
 
     def equals(self, row: int) -> list[Tensor]:
         """The recorded tensors that took the values that one of the file's took."""
@@ -151,18 +151,22 @@ class _Values:
         return [tensor for tensor in equals if not blank or tensor.name == self._infos[row].name]
 
     def changed(self, row: int, found: list[Tensor]) -> bool:
-        """Whether an operation that both have differs, though the difference may fade before the outputs."""
+        """Whether a tensor that both have differs, though that may fade before the outputs or not show on the probe."""
         info, own = self._infos[row], self._ours[row]
-        at = row if self._same_operations else self._named.get(info.name)
-        if at is None or self._recorded[at].operator != info.operator:
-            return False
-        reweighted = own[WEIGHTS] != self._theirs[at, WEIGHTS]
-        if self._same_operations and reweighted and info.name == self._recorded[at].name:
-            return True
+        if self._same_operations:
+            # Nothing was folded, so no weight has cause to change. Operations may have changed places, though.
+            same = [t for t in found or self._recorded if t.operator == info.operator]
+            if same and own[WEIGHTS] not in self._of(same)[:, WEIGHTS]:
+                return True
         if not found:
-            return bool(own[COUNT] == self._theirs[at, COUNT])
-        # An optimizer changes weights only by folding operations together, and so leaves a table's look-up alone.
-        return bool(reweighted and self._recorded[at] in found and (self._same_operations or info.operator == "Gather"))
+            namesakes = self._recorded[row : row + 1] if self._same_operations else self._named.get(info.name, [])
+            return own[COUNT] in self._of(namesakes)[:, COUNT]
+        # A MatMul that becomes a Gemm may have its matrix transposed.
+        kernels = self._of([t for t in found if info.operator != "Gemm" or t.operator == "Gemm"])[:, KERNEL]
+        return bool(own[KERNEL] and len(kernels) and kernels.all() and own[KERNEL] not in kernels)
+
+    def _of(self, tensors: list[Tensor]) -> Floats:
+        return self._kept[[tensor.row for tensor in tensors]]
 
 
 def _lasting(analysis: Analysis, unmatched: set[int]) -> set[int]:

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
 from calib.core.histogram import Floats
-from calib.exec import elements, fingerprint
+from calib.exec import lineage
 from calib.exec.analysis import Analysis
 from calib.exec.executor import Executor
 from calib.exec.observers import _arrays
@@ -22,8 +23,8 @@ from calib.exec.plan import Plan
 from calib.exec.program import Program
 from calib.exec.schedule import Taps
 
-COUNT, MIN, MAX, MEAN, RMS, WEIGHTS = range(6)
-"""The columns: five of the finite values, and a hash of the float weights that the tensor's operation reads."""
+COLUMNS = COUNT, MIN, MAX, MEAN, RMS, WEIGHTS, KERNEL = range(7)
+"""Five of the finite values, and two hashes from `exec.lineage`."""
 SIZES = (96, 256, 224, 1, 4096)
 """Tried in turn for the open axes, until the model runs."""
 MAX_ELEMENTS = 1 << 22
@@ -45,8 +46,9 @@ def summarize(executor: Executor) -> Floats:
 def summarize_model(plan: Plan, model: int) -> Floats:
     """A row for each of one model's tensors. Its values are NaN if it is a constant, or if no input reached it."""
     analysis = plan.analyses[model]
-    rows = np.full((len(analysis.tensors), WEIGHTS + 1), np.nan)
-    rows[:, WEIGHTS] = _weights(analysis)
+    rows = np.full((len(analysis.tensors), len(COLUMNS)), np.nan)
+    for column, hashes in zip((WEIGHTS, KERNEL), lineage.hashes(analysis.index), strict=True):
+        rows[:, column] = [hashes.get(value, 0) for value in analysis.values]
     if any(node.random for node in analysis.index.main.walk()):
         return rows
     for feed in _feeds([spec for spec in plan.inputs(model) if spec.required]):
@@ -80,21 +82,40 @@ class _Summing:
     def observe(self, taps: Taps, values: Sequence[Any]) -> None:
         for position, array in _arrays(taps, values):
             flat = array.reshape(-1).astype(np.promote_types(array.dtype, np.float32), copy=False)
+            extremes = _extremes(flat)
             for (low, high), rows in self._views[taps.numbers[position]].items():
-                if part := _part(flat if (low, high) == (-math.inf, math.inf) else flat.clip(low, high)):
+                if part := _part(flat, extremes, low, high):
                     for row in rows:
                         self.parts.setdefault(row, []).append(part)
 
 
-def _part(values: NDArray[Any]) -> _Part | None:
-    squares = float(np.add.reduce(values * values))
-    if not math.isfinite(squares):
-        values = values[np.isfinite(values)].astype(np.float64)
-        squares = float(np.add.reduce(values * values))
+def _extremes(values: NDArray[Any]) -> tuple[float, float]:
+    return (float(np.minimum.reduce(values)), float(np.maximum.reduce(values))) if len(values) else (math.nan, math.nan)
+
+
+def _part(values: NDArray[Any], extremes: tuple[float, float], low: float, high: float) -> _Part | None:
+    """Of the values as they are when clamped to [low, high]."""
+    if not all(map(math.isfinite, extremes)):
+        values = values.clip(low, high)
+        values = values[np.isfinite(values)]
+        extremes = _extremes(values)
     if not len(values):
         return None
-    low, high, total = (float(each.reduce(values)) for each in (np.minimum, np.maximum, np.add))
-    return len(values), low, high, total, squares
+    least, greatest = (min(max(extreme, low), high) for extreme in extremes)
+    total, squares = _sums(values, least, greatest)
+    return len(values), least, greatest, total, squares
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "nnan", "nsz"})  # type: ignore[untyped-decorator]
+def _sums(values: NDArray[Any], low: float, high: float) -> tuple[float, float]:
+    total = squares = 0.0
+    for i in range(len(values)):
+        value: Any = np.float64(values[i])
+        value = low if value < low else value
+        value = high if value > high else value
+        total += value
+        squares += value * value
+    return total, squares
 
 
 def _feeds(specs: list[InputSpec]) -> Iterator[Feed]:
@@ -127,12 +148,3 @@ def _values(seed: int, spec: InputSpec, shape: tuple[int, ...]) -> NDArray[Any]:
         values[: FEW if len(values) <= FEW else 1] = 1
         return values.astype(spec.dtype).reshape(shape)
     return (draws.astype(np.float32) / (1 << 22) - 2).astype(spec.dtype).reshape(shape)
-
-
-def _weights(analysis: Analysis) -> list[float]:
-    """One input cannot try every weight: it reads two rows of an embedding, and takes one branch of an If."""
-    index = analysis.index
-    floats = {value: weight for value, weight in index.weights.items() if weight.data_type in elements.FLOATS}
-    hashes = {value: int.from_bytes(fingerprint._weight(index.model, weight)[:6]) for value, weight in floats.items()}
-    nodes = (index.producers.get(value) for value in analysis.values)
-    return [float(sum(hashes.get(value, 0) for value in node.inputs) % (1 << 48)) if node else 0.0 for node in nodes]

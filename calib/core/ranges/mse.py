@@ -11,6 +11,8 @@ COARSE, FINE, LEADS = 32, 6, 3
 """The search tries `COARSE` widths, then `FINE` more around each of the best `LEADS`."""
 EXACT_STEPS = 1 << 9
 """Finer steps than so many lie mostly within a bin, where the histogram cannot tell one grid from another."""
+SLIVER, DOUBT = 0.005, 0.1
+"""To clip under `SLIVER` of the width must promise to save `DOUBT` of the error: values may pile up at the very end."""
 
 _SHARES = np.append(1 - np.geomspace(1e-5, 0.4, 24), np.geomspace(0.5, 1e-6, 40))
 _OVERSHOOTS = np.append(0.0, np.geomspace(1e-16, 1, 200))
@@ -66,7 +68,8 @@ class _Tail:
     def clipped(self, thresholds: Floats) -> Floats:
         """The mean squared error of clipping alone."""
         share, first, second = self._moments(thresholds)
-        return np.maximum(second - thresholds * (2 * first - thresholds * share), 0.0)
+        errors: Floats = second - thresholds * (2 * first - thresholds * share)
+        return np.maximum(errors, 0.0)
 
     def cut(self, overshoots: Floats) -> Floats:
         """The thresholds that have these overshoots."""
@@ -108,7 +111,7 @@ def search(spread: Spread, grid: Grid) -> Range:
         return -below, widths - below
 
     def errors(widths: Floats) -> Floats:
-        return loss(*place(widths), grid.steps)
+        return loss(*place(widths), grid.steps) * (1 + DOUBT * ((widths < whole) & (widths > (1 - SLIVER) * whole)))
 
     # Rounding costs at most half a step. A width that loses more than that by clipping alone cannot be the best.
     lows, highs = place(whole * _SHARES)
@@ -120,7 +123,7 @@ def search(spread: Spread, grid: Grid) -> Range:
         # Just inside the best, since the grid rounds a scale up.
         best = widths[errors(widths).argmin()] * (1 - 1e-9)
     else:
-        coarse = np.geomspace(whole, least, COARSE)
+        coarse = whole * np.geomspace(1, least / whole, COARSE)
         found = errors(coarse)
         nudges = (coarse[1] / whole) ** np.linspace(-1, 1, FINE + 2)[1:-1]
         fine = np.minimum(np.outer(coarse[np.argsort(found, kind="stable")[:LEADS]], nudges).ravel(), whole)

@@ -45,11 +45,11 @@ class _Rule(NamedTuple):
     arguments: Mapping[str, Any]
 
     def apply(self, tensors: Sequence[Tensor]) -> Choice | None:
-        if not isinstance(self.method, str):
-            low, high = self.method
-            return Choice(*self.grid.fit(low, high), self.grid)
-        ranges = (methods.find(tensor, self.method, self.grid, self.arguments) for tensor in tensors)
-        return union(Choice(*found, self.grid) for found in ranges if found)
+        if isinstance(self.method, str):
+            ranges = [methods.find(tensor, self.method, self.grid, self.arguments) for tensor in tensors]
+        else:
+            ranges = [self.grid.fit(*self.method)]
+        return union(Choice(low, high, self.grid) for low, high in filter(None, ranges))
 
 
 def choose_all(tensors: Sequence[Tensor], method: str = "minmax", **options: Any) -> dict[Key, Choice]:

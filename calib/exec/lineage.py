@@ -1,0 +1,36 @@
+"""Say which weights a tensor comes from, in a way that outlasts an optimizer.
+
+One input cannot try every weight: it reads two rows of an embedding, takes one branch of an If, and leaves some
+channels dead. These hashes notice a change all the same. They have 48 bits, so that a float64 holds one exactly.
+"""
+
+from calib.exec import elements, fingerprint
+from calib.exec.graph import Index
+
+_KERNEL_INPUTS = {"Conv": 1, "ConvTranspose": 1, "MatMul": 1, "Gemm": 1, "Gather": 0}
+_SCALING = {"Mul", "Div", "BatchNormalization"}
+
+
+def hashes(index: Index) -> tuple[dict[str, int], dict[str, int]]:
+    """By value: a hash of all the float weights that its operation reads, and one of its kernel.
+
+    A kernel is the matrix, filter or table of which the value is the result, give or take a bias. There is none
+    where a scale lies next to it, since an optimizer may fold that in.
+    """
+    floats = {value: weight for value, weight in index.weights.items() if weight.data_type in elements.FLOATS}
+    own = {value: int.from_bytes(fingerprint._weight(index.model, weight)[:6]) for value, weight in floats.items()}
+    constants, weights, kernels, scaled = index.constants(), {}, {}, set()
+    for node in index.main.walk():
+        weights.update(dict.fromkeys(node.outputs, sum(own.get(value, 0) for value in node.inputs) % (1 << 48)))
+        varying = [value for value in node.reads if value not in constants]
+        if len(varying) != 1 or not node.outputs:
+            continue
+        if node.operator in _KERNEL_INPUTS and len(node.inputs) > 1:
+            if varying[0] not in scaled:
+                kernels[node.outputs[0]] = own.get(node.inputs[_KERNEL_INPUTS[node.operator]], 0)
+        elif node.operator in ("Add", "Identity"):
+            kernels[node.outputs[0]] = kernels.get(varying[0], 0)
+            scaled |= {node.outputs[0]} if varying[0] in scaled else set()
+        elif node.operator in _SCALING:
+            scaled.add(node.outputs[0])
+    return weights, kernels
