@@ -69,6 +69,9 @@ def diff(a: StatsOrPath, b: StatsOrPath, method: str = "minmax", **options: Any)
     Tensors are matched by fingerprint, and then by name.
     """
     old, new = as_stats(a), as_stats(b)
+    for label, stats in (("a", old), ("b", new)):
+        if not stats.samples:
+            raise CalibError(f"{stats.path or label} holds no samples, so there is nothing to compare")
     a_tensors, b_tensors = ([tensor for tensor in stats if not tensor.info.constant] for stats in (old, new))
     pairs = drift.match(a_tensors, b_tensors)
     # The inputs of any two models look alike, so a gate would pass on the wrong dump if they were enough.

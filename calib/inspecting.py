@@ -36,7 +36,12 @@ class InspectTensor(Tensor):
         from calib.io.pages import render
 
         channels = len(self.dump.totals.channels[self.row])
-        facts = [str(self.key), self.operator, self.info.element_type, channels and f"{channels:,} channels"]
+        facts: list[object] = [
+            str(self.key),
+            self.operator,
+            self.info.element_type,
+            channels and f"{channels:,} channels",
+        ]
         facts += [self.info.constant and "constant", self.dump.random and "from random data"]
         values = [self.min, self.max, self.count, self.nan_count, self.inf_count]
         quantiles = [] if self.dump.minmax_only or self.min is None else [list(map(self.quantile, QUANTILES))]
@@ -92,7 +97,7 @@ class InspectStats:
             "summary.html",
             description=overview.describe(self.dump),
             findings=self._findings,
-            tables=[(columns, [[record[column] for column in columns] for record in shown])],
+            tables=[((*columns[:-1], "SQNR dB"), [[record[column] for column in columns] for record in shown])],
             footer=footer,
         )
 

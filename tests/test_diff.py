@@ -84,6 +84,13 @@ def test_unrelated_models_are_refused(record, example_dump):
         calib.diff(record(A, "a"), example_dump)
 
 
+def test_an_empty_shard_does_not_pass_for_one_that_fits(record):
+    empty = record(A[:2], "b", shard="5/8")
+    assert [finding.kind for finding in empty.findings()] == ["unsettled"]
+    with pytest.raises(calib.CalibError, match=r"b\.h5 holds no samples"):
+        calib.diff(record(A, "a"), empty)
+
+
 def test_the_gate(record, cli):
     share = calib.diff(record(A, "a"), record(B, "b")).clipped
     assert "would clip 3 of b's tensors" in cli("diff", "a.h5", "b.h5", "--fail-above", share * 1.01).stdout

@@ -146,6 +146,14 @@ def test_a_broken_sample_is_found_among_more_than_can_be_read(found, tmp_path, m
     assert found(tmp_path / "x.npy")["sample"].summary.startswith("row 555 alone")
 
 
+def test_a_broken_sample_is_blamed_for_the_channel_that_it_widens(found):
+    data, model = wide(np.ones(64))
+    data[3]["x"][0, 9] = 1000
+    findings = found(data, model)
+    assert "sample" in findings
+    assert "sample named above" in findings["channels"].advice
+
+
 def test_samples_of_many_scales_are_not_blamed(found):
     scales = np.random.default_rng(0).permutation(np.geomspace(0.01, 1, 64)).astype(F)
     assert "sample" not in found(feeds([x * scale for x, scale in zip(ordinary(64), scales, strict=True)]))

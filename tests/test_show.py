@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import feeds, rand
+from cases import CASES, feeds, rand
 from named import HOSTILE, chain, record_hostile
 
 import calib
@@ -48,6 +48,14 @@ def test_a_pattern_filters(cli, example_dump, pattern, expected):
 
 def test_a_pattern_that_matches_nothing_is_an_error(cli, example_dump):
     assert "'nothing'" in cli("show", example_dump, "nothing", status=1).stderr
+
+
+def test_skipped_tensors_are_listed_with_reasons(cli, save, tmp_path):
+    case = CASES["integer_shape_arithmetic"]()
+    first, _, *_ = calib.record(save(case.model), case.samples, out=tmp_path / "stats.h5").skipped
+    last = cli("show", "stats.h5", "--skipped", "--top", 1).stdout.splitlines()[-1]
+    assert last.startswith(str(first.key))
+    assert last.endswith(first.skipped)
 
 
 def test_sorting(cli, example_dump):

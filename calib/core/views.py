@@ -45,7 +45,8 @@ def bars(tensor: Tensor, count: int) -> tuple[Floats, Floats] | None:
 def samples(tensor: Tensor) -> Floats:
     """(samples, 2): min and max, NaN where a sample gave no value."""
     values = ranges.real_values(tensor)
-    return tensor.unmasked_per_sample.clip(values.min, values.max) if values.fill else tensor.per_sample
+    extremes = tensor.unmasked_per_sample if values.fill else tensor.per_sample
+    return extremes if values.max is None else np.minimum(extremes, values.max)
 
 
 def methods(dump: Dump) -> list[str]:

@@ -86,7 +86,7 @@ def _bands(ax: Axes, extremes: Floats, label: str) -> None:
     edges = np.minimum(np.arange(len(merged) + 1) * group, len(extremes)) - 0.5
     # The outline keeps a band visible when it is thinner than a pixel.
     ax.fill_between(np.repeat(edges, 2)[1:-1], *np.repeat(merged, 2, axis=0).T, color=FILL, linewidth=0.8)
-    ax.set(xlabel=label, ylabel="min to max", xlim=(edges[0], edges[-1]))
+    ax.set(xlabel=label, ylabel="min to max", xlim=(-0.5, max(len(extremes), 1) - 0.5))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.grid(axis="y", alpha=0.3)
 

@@ -12,14 +12,19 @@ def find(dump: Dump, sqnr: Floats) -> list[Finding]:
     """At most one finding of each kind, worst first. `sqnr` is each tensor's estimate."""
     spread = samples.read_spread(dump)
     stretchers = samples.find_stretchers(dump, spread)
+    hard = [finding for finding in (precision.outlier_channels(dump), precision.low_sqnr(dump, sqnr)) if finding]
+    if stretchers:
+        # Histograms and channels are summed over all samples, so what a broken one added cannot be taken out.
+        hard = [
+            finding._replace(advice="The sample named above may be the cause: see to it first.") for finding in hard
+        ]
     found = [
         samples.nonfinite(dump),
         coverage.random(dump),
         samples.stretched(dump, spread, stretchers),
         coverage.unused(dump),
         coverage.unvarying(dump),
-        precision.outlier_channels(dump),
-        precision.low_sqnr(dump, sqnr),
+        *hard,
         samples.unsettled(spread, stretchers),
     ]
     return [finding for finding in found if finding]

@@ -27,7 +27,7 @@ def unused(dump: Dump) -> Finding | None:
             while (graph.model, graph.parent) in idle:
                 graph = idle[graph.model, graph.parent]
             blind.setdefault((graph.model, graph.subgraph), []).append(row)
-    if not blind:
+    if not blind or not len(dump.samples):
         return None
     examples = []
     for where, rows in sorted(blind.items(), key=lambda item: -len(item[1]))[:EXAMPLES]:

@@ -42,7 +42,7 @@ def show(
         {"key": str(info.key), "name": info.name, "operator": info.operator, "reason": info.skipped}
         for info in loaded.skipped
         if overview.matches(info, pattern)
-    ]
+    ][: top if skipped and top else None]
     table = [] if skipped else overview.select(dump, loaded.sqnr, pattern, sort, reverse, top, **options)
     if pattern and not (table or absent):
         raise calib.CalibError(f"no {'skipped ' * skipped}tensor's name, operator or key matches {pattern!r}")
