@@ -4,6 +4,7 @@ Each task takes a stretch of consecutive samples that lasts a few seconds. So a 
 take fewer tasks, and what has come back is always the first so many samples, as a checkpoint needs.
 """
 
+import pickle
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -112,12 +113,12 @@ class _Cutter:
 
 
 def _submit(client: Any, work: Work, number: int, samples: list[Any], carried: Feed) -> Any:
+    # Opaque to Dask, so that the scheduler needs no calib, and a worker that lacks it fails the task and not itself.
+    task = pickle.dumps(partial(record_stretch, work, samples, carried))
     with warnings.catch_warnings():
         # Dask advises scattering, but scattered data is lost with its worker, and a task's own arguments are not.
         warnings.filterwarnings("ignore", "Sending large graph")
-        # As a partial, the samples are not searched for futures.
-        task = partial(record_stretch, work, samples, carried)
-        return client.submit(task, key=f"calib-{work.token}-{number}", priority=-number)
+        return client.submit(lambda: pickle.loads(task)(), key=f"calib-{work.token}-{number}", priority=-number)
 
 
 @contextmanager
@@ -133,9 +134,11 @@ def _connected(scheduler: str | None, client: Any) -> Iterator[Any]:
         raise CalibError(f"cannot reach a Dask scheduler at {scheduler!r}: {error}") from error
     try:
         yield connected
+    except ImportError as error:
+        raise CalibError(f"every Dask worker needs this version of calib installed: {error}") from error
     except distributed.KilledWorker as error:
         raise CalibError("several Dask workers died on the same samples: give them more memory") from error
-    except (CancelledError, distributed.comm.CommClosedError) as error:
+    except (CancelledError, OSError, distributed.client.ClosedClientError) as error:
         raise CalibError(f"the Dask cluster was lost: {error}") from error
     finally:
         if connected is not client:

@@ -1,5 +1,7 @@
 """What the tests of long runs share."""
 
+import time
+
 import numpy as np
 from cases import W, build, feeds, rand
 from oracle import assert_identical
@@ -54,6 +56,13 @@ def assert_same_dump(a, b):
     np.testing.assert_array_equal(a.probe, b.probe)
     for name, column in a.samples.columns().items():
         np.testing.assert_array_equal(column[:], b.samples.columns()[name][:], name)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def left_in(folder):

@@ -5,30 +5,32 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
-from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences
+from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences, wait_until
 
 import calib
 from calib import cluster
 
 
+def loopback(workers, folder):
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        local_directory=folder,
+        silence_logs=logging.CRITICAL,
+    )
+
+
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    with (
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            local_directory=tmp_path_factory.mktemp("dask"),
-            silence_logs=logging.CRITICAL,
-        ) as local,
-        Client(local, set_as_default=False) as connected,
-    ):
+    with loopback(2, tmp_path_factory.mktemp("dask")) as local, Client(local, set_as_default=False) as connected:
         yield connected
 
 
@@ -83,6 +85,21 @@ def test_a_worker_that_lacks_the_model_says_so(client, model):
 
     with pytest.raises(calib.CalibError, match="on a Dask worker"):
         calib.record(model, vanishing(), client=client)
+
+
+def test_a_worker_that_lacks_calib_says_so(model, data, tmp_path):
+    with loopback(1, tmp_path) as local, Client(local, set_as_default=False) as client:
+        client.run(lambda: sys.modules.update(calib=None))
+        with pytest.raises(calib.CalibError, match="needs this version of calib"):
+            calib.record(model, data, client=client)
+
+
+def test_a_lost_scheduler_is_one_error(cli, model, data, tmp_path):
+    with loopback(0, tmp_path) as local, ThreadPoolExecutor() as pool:
+        run = pool.submit(cli, "record", model, data, "--scheduler", local.scheduler_address, status=1)
+        wait_until(lambda: local.scheduler.tasks or run.done())
+        local.close()
+        assert "cluster was lost" in run.result().stderr
 
 
 def test_a_worker_is_killed(client, model, data):

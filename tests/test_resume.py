@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import build, chain
-from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences
+from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences, wait_until
 
 import calib
 from calib import journal
@@ -67,13 +67,6 @@ def fail_at(position, model, data, out, **options):
 
 def saved(out):
     return Checkpoint(out).adopt().samples if Checkpoint(out).exists() else 0
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @contextmanager

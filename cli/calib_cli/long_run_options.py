@@ -1,5 +1,6 @@
 """The options of a long recording, and what it tells of its checkpoint."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,8 @@ def long_run_options(
 
     if shard is not None and not SPELLING.fullmatch(shard):
         raise typer.BadParameter(f"{shard!r} is not of the form I/N, such as 0/4", param_hint="--shard")
+    # Dask logs a traceback when it loses its scheduler, beside the error that says so.
+    logging.getLogger("distributed.client").disabled = True
     return {"resume": resume, "shard": shard, "scheduler": scheduler}
 
 
