@@ -13,7 +13,7 @@ from calib.exec.model import Model, extent
 
 def fingerprints(index: Index) -> dict[str, bytes]:
     """By value. Those of a body also depend on what decides how often it runs; no two random operators share one."""
-    found = {value: _weight(index.model, weight) for value, weight in index.weights.items()} | {"": b""}
+    found = {value: weight_hash(index.model, weight) for value, weight in index.weights.items()} | {"": b""}
     fed = [pair for pair in zip(index.main.inputs, index.main.input_types, strict=True) if pair[0] not in found]
     found.update({value: _hash("input", i, elements.element(type_)) for i, (value, type_) in enumerate(fed)})
     draws = count()
@@ -55,13 +55,13 @@ def _since(operator: str, opset: int) -> int:
 
 def _attribute(model: Model, attribute: AttributeProto) -> bytes:
     if attribute.type == AttributeProto.TENSOR:
-        return _weight(model, attribute.t)
+        return weight_hash(model, attribute.t)
     if attribute.type == AttributeProto.GRAPH:
         return attribute.g.SerializeToString()
     return _hash(attribute.f, attribute.i, attribute.s, *attribute.floats, *attribute.ints, *attribute.strings)
 
 
-def _weight(model: Model, tensor: TensorProto) -> bytes:
+def weight_hash(model: Model, tensor: TensorProto) -> bytes:
     """The same however the values are stored: inline, in another file, or as a list of numbers."""
     if tensor.data_location == TensorProto.EXTERNAL:
         content: object = model.external_digests[extent(tensor)]

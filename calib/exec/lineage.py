@@ -18,7 +18,7 @@ def hashes(index: Index) -> tuple[dict[str, int], dict[str, int]]:
     where a scale lies next to it, since an optimizer may fold that in.
     """
     floats = {value: weight for value, weight in index.weights.items() if weight.data_type in elements.FLOATS}
-    own = {value: int.from_bytes(fingerprint._weight(index.model, weight)[:6]) for value, weight in floats.items()}
+    own = {value: int.from_bytes(fingerprint.weight_hash(index.model, weight)[:6]) for value, weight in floats.items()}
     constants, weights, kernels, scaled = index.constants(), {}, {}, set()
     for node in index.main.walk():
         weights.update(dict.fromkeys(node.outputs, sum(own.get(value, 0) for value in node.inputs) % (1 << 48)))

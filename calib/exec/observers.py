@@ -48,7 +48,7 @@ class Recording:
         if taps.plain:
             self.tally.add(taps.numbers, values, False, self.sample, self.first_nonfinite)
             return
-        for position, array in _arrays(taps, values):
+        for position, array in tapped_arrays(taps, values):
             wide = array.itemsize == 8
             array = np.ascontiguousarray(array, np.float64 if wide else np.float32)
             self.tally.add(taps.numbers[position : position + 1], [array], wide, self.sample, self.first_nonfinite)
@@ -76,7 +76,7 @@ class Showing:
         self._show(taps, values)
 
     def _show(self, taps: Taps, values: Sequence[Any]) -> None:
-        for position, array in _arrays(taps, values):
+        for position, array in tapped_arrays(taps, values):
             view = array.view()
             view.flags.writeable = False
             for tensor in self._tensors[taps.numbers[position]]:
@@ -104,7 +104,8 @@ def _reduce_constants(plan: Plan, program: Program) -> Constants:
     return Constants(np.array(rows, np.int64), recording.sample[rows], tally.counts[rows], histograms, channels)
 
 
-def _arrays(taps: Taps, values: Sequence[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+def tapped_arrays(taps: Taps, values: Sequence[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Each array among the values, with the position of its tap: a sequence gives many, an empty optional none."""
     for position in range(len(taps.numbers)):
         value = values[position]
         for array in value if isinstance(value, list) else () if value is None else (value,):

@@ -1,5 +1,6 @@
 """A pipeline's models, prepared once in a process."""
 
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from calib.core.catalog import Catalog, ModelInfo
 from calib.core.dataset import Feed, InputSpec
 from calib.exec import elements, indexing
 from calib.exec.analysis import Analysis, analyse
+from calib.exec.graph import Index
 from calib.exec.layout import Layout
 from calib.exec.model import Model
 from calib.exec.program import Observer, Program
@@ -22,6 +24,7 @@ DEFAULT_MEMORY = 2 << 30
 SEGMENTS_IN_BUDGET = 8
 CACHED_PLANS = 2
 """A plan holds its model's weights, so few are kept."""
+_POSITION_TABLE = re.compile(r"(?<!relative_)position_emb|embed_positions|pos_emb|wpe")
 
 
 @dataclass(frozen=True)
@@ -75,13 +78,14 @@ class Plan:
     def inputs(self, model: int) -> list[InputSpec]:
         """What a model takes, in the file's order."""
         index, specs = self.analyses[model].index, []
+        positions = _positions(index)
         for value in index.main.inputs:
             type_ = self.analyses[model].types[value]
             optional = type_.HasField("optional_type")
             type_ = type_.optional_type.elem_type if optional else type_
             kind = str(type_.WhichOneof("value")).removesuffix("_type")
             dtype, shape = elements.dtype(elements.element(type_)), elements.shape(elements.inner(type_))
-            specs.append(InputSpec(value, dtype, shape, kind, not optional and value not in index.weights))
+            specs.append(InputSpec(value, dtype, shape, kind, not optional and value not in index.weights, positions))
         return specs
 
     def outputs(self, model: int) -> list[str]:
@@ -118,6 +122,13 @@ class Plan:
         codes = (self.analyses[model].types[name].tensor_type.elem_type for name in self.outputs(model))
         results = zip(program.run(values, observer), codes, strict=True)
         return [array.astype(elements.dtype(code)) if code in elements.WIDENED else array for array, code in results]
+
+
+def _positions(index: Index) -> int | None:
+    """The rows of the table of position embeddings, which only its name tells from any other."""
+    looked_up = {node.inputs[0] for node in index.main.walk() if node.operator == "Gather"}
+    tables = (index.weights[value] for value in looked_up & index.weights.keys() if _POSITION_TABLE.search(value))
+    return min((table.dims[0] for table in tables if len(table.dims) == 2), default=None)
 
 
 _cache: OrderedDict[object, Plan] = OrderedDict()

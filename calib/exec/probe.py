@@ -18,7 +18,7 @@ from calib.core.histogram import Floats
 from calib.exec import lineage
 from calib.exec.analysis import Analysis
 from calib.exec.executor import Executor
-from calib.exec.observers import _arrays
+from calib.exec.observers import tapped_arrays
 from calib.exec.plan import Plan
 from calib.exec.program import Program
 from calib.exec.schedule import Taps
@@ -80,7 +80,7 @@ class _Summing:
             raise CalibError("the synthetic input keeps a loop going")
 
     def observe(self, taps: Taps, values: Sequence[Any]) -> None:
-        for position, array in _arrays(taps, values):
+        for position, array in tapped_arrays(taps, values):
             flat = array.reshape(-1).astype(np.promote_types(array.dtype, np.float32), copy=False)
             extremes = _extremes(flat)
             for (low, high), rows in self._views[taps.numbers[position]].items():
