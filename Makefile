@@ -7,6 +7,8 @@ demo: .venv/.installed
 	mkdir -p build
 	$(BIN)/calib record models/fashion.onnx models/fashion-samples.npz -o build/stats.h5
 	$(BIN)/calib show build/stats.h5
+	$(BIN)/calib quantize models/fashion.onnx build/stats.h5 -o build/int8.onnx
+	$(BIN)/calib compare models/fashion.onnx build/int8.onnx models/fashion-samples.npz
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -1,7 +1,6 @@
 """The command's entry point: its verbs, and how errors end it."""
 
 import os
-import pkgutil
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -9,11 +8,20 @@ from typing import Annotated
 import typer
 
 from calib.core.errors import CalibError
-from calib_cli import terminal, verbs
+from calib_cli import terminal
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for verb in pkgutil.iter_modules(verbs.__path__):
-    app.command(verb.name)(getattr(import_module(f"calib_cli.verbs.{verb.name}"), verb.name))
+VERBS = ("record", "show", "quantize", "compare", "export", "report", "diff", "merge", "plan")
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for verb in VERBS:
+    command = getattr(import_module(f"calib_cli.verbs.{verb}"), verb)
+    app.command(verb, short_help=command.__doc__.partition("\n")[0])(command)
 
 
 def _show_version(asked: bool) -> None:
