@@ -129,6 +129,9 @@ def _connected(scheduler: str | None, client: Any) -> Iterator[Any]:
     if client is not None and (scheduler is not None or not isinstance(client, distributed.Client)):
         raise CalibError("give either client=, a dask.distributed.Client, or scheduler=, the address of a scheduler")
     try:
+        if scheduler is not None:
+            # A client that was given a malformed address hangs when it is collected.
+            distributed.comm.get_address_host(scheduler)
         connected = client or distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise CalibError(f"cannot reach a Dask scheduler at {scheduler!r}: {error}") from error

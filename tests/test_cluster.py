@@ -124,6 +124,10 @@ def test_a_scheduler_that_does_not_answer_is_one_error(model, data, monkeypatch)
             calib.record(model, data, scheduler=f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
 
 
+def test_an_address_without_a_port_is_one_error(cli, model, data):
+    assert "missing port" in cli("record", model, data, "--scheduler", "127.0.0.1", status=1).stderr
+
+
 def test_hooks_are_refused(client, model, data):
     with pytest.raises(calib.CalibError, match="cluster"):
         calib.record(model, data, client=client, hooks=[object()])
