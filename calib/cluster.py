@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from calib.core import blocks
 from calib.core.dataset import Feed, Sample
 from calib.core.errors import CalibError, needs_extra
+from calib.exec.accumulator import digest
 from calib.exec.executor import Executor
 from calib.journal import Part
 from calib.tasks import Result, Work, record_stretch
@@ -31,7 +32,7 @@ CONNECT_SECONDS = 10
 
 
 class _Stretch(NamedTuple):
-    samples: list[Any]
+    samples: list[Sample]
     continues: bool
     """Whether it starts in the middle of a sequence, and so needs the state that the one before it leaves."""
 
@@ -47,14 +48,17 @@ def run(
 ) -> Generator[Part, None, None]:
     """Give results in order, then raise the first error if there was one. Closing it cancels the tasks."""
     cutter = _Cutter(work, executor)
-    pending: deque[Any] = deque()
+    pending: deque[tuple[Any, Sample]] = deque()  # Each task's future, and its last sample.
     slots = TASKS_PER_THREAD
 
     def collect(leaving: int) -> Iterator[Part]:
         nonlocal carried
-        while pending and (len(pending) > leaving or pending[0].done()):
-            result: Result = pending[0].result()
-            pending.popleft()
+        while pending and (len(pending) > leaving or pending[0][0].done()):
+            result: Result = pending[0][0].result()
+            last = pending.popleft()[1]
+            # Reading one sample of each task shows a worker whose copy of the data is stale.
+            if work.source and not result.error and digest(last.load()) != result.part.rows.digest[-1]:
+                raise CalibError(f"on a Dask worker, {work.source.path} holds other data: {last.label} differs")
             if done := len(result.part.rows):
                 carried = result.part.carried
                 cutter.adapt(done, result.seconds, total and total // slots)
@@ -70,12 +74,12 @@ def run(
                 if stretch.continues:
                     yield from collect(0)
                 state = carried if stretch.continues else {}
-                pending.append(_submit(client, work, number, stretch.samples, state))
+                pending.append((_submit(client, work, number, stretch.samples, state), stretch.samples[-1]))
                 yield from collect(slots - 1)
             yield from collect(0)
         finally:
             while pending:
-                pending.pop().release()
+                pending.pop()[0].release()
     if cutter.reading_error:
         raise cutter.reading_error
 
@@ -104,7 +108,7 @@ class _Cutter:
                     yield stretch
                     stretch, weight = None, 0
                 stretch = stretch or _Stretch([], not starts)
-                stretch.samples.append(sample.position if self._by_position else sample._replace(load=feed.copy))
+                stretch.samples.append(sample if self._by_position else sample._replace(load=feed.copy))
                 weight += sum(getattr(value, "nbytes", 0) for value in feed.values())
         except Exception as error:  # The samples before it still count.
             self.reading_error = error
@@ -112,9 +116,10 @@ class _Cutter:
             yield stretch
 
 
-def _submit(client: Any, work: Work, number: int, samples: list[Any], carried: Feed) -> Any:
+def _submit(client: Any, work: Work, number: int, samples: list[Sample], carried: Feed) -> Any:
+    sent = [sample.position for sample in samples] if work.source else samples
     # Opaque to Dask, so that the scheduler needs no calib, and a worker that lacks it fails the task and not itself.
-    task = pickle.dumps(partial(record_stretch, work, samples, carried))
+    task = pickle.dumps(partial(record_stretch, work, sent, carried))
     with warnings.catch_warnings():
         # Dask advises scattering, but scattered data is lost with its worker, and a task's own arguments are not.
         warnings.filterwarnings("ignore", "Sending large graph")

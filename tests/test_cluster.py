@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from distributed import Client, LocalCluster
 from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences, wait_until
 
 import calib
-from calib import cluster
+from calib import cluster, tasks
 
 
 def loopback(workers, folder):
@@ -76,6 +77,21 @@ def test_a_bad_sample_on_a_worker_is_named_and_the_run_resumes(client, model, tm
         calib.record(model, folder, out=out, client=client)
     (folder / "27.npy").unlink()
     assert_same_dump(calib.record(model, folder, out=out, client=client, resume=True), calib.record(model, folder))
+
+
+def test_a_stale_copy_of_the_data_is_refused(client, model, data, tmp_path, monkeypatch):
+    (tmp_path / "stale").mkdir()
+    stale, rows, prepare = tmp_path / "stale" / data.name, np.load(data)["x"], tasks.prepare
+    rows[300:] *= 2
+    np.savez(stale, x=rows)
+
+    def elsewhere(*arguments):
+        work = prepare(*arguments)
+        return replace(work, source=work.source._replace(path=stale))
+
+    monkeypatch.setattr(tasks, "prepare", elsewhere)
+    with pytest.raises(calib.CalibError, match=r"holds other data: .* differs"):
+        calib.record(model, data, client=client)
 
 
 def test_a_worker_that_lacks_the_model_says_so(client, model):
