@@ -35,7 +35,7 @@ def resized(height, width, method=Image.Resampling.BILINEAR):
 def test_gives_the_samples_of_npy(listed, tmp_path):
     stack = np.random.default_rng(1).integers(256, size=(11, 6, 8, 3), dtype=np.uint8)
     root = tmp_path / "été 1"
-    names = [f"class {row // 4}/{row}.{('PNG', 'bmp', 'tiff')[row % 3]}" for row in range(11)]
+    names = [f"class {row // 4}/license-{row}.{('PNG', 'bmp', 'tiff')[row % 3]}" for row in range(11)]
     for name, array in zip(names, stack, strict=True):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(array).save(root / name)
@@ -154,7 +154,7 @@ NORMAL = {"image_mean": MEAN, "image_std": STD}
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({"size": 5}, resized(5, 5)),
+        ({"size": 5.0, "resample": 0}, resized(5, 5, Image.Resampling.NEAREST)),
         ({"feature_extractor_type": "ConvNextFeatureExtractor", "size": 8}, resized(9, 12, BICUBIC)[:8, 2:10]),
         ({"image_processor_type": "CLIPImageProcessor", "size": 3, "crop_size": 3}, resized(3, 4, BICUBIC)[:, :3]),
         ({"image_processor_type": "New", "size": {"height": 2, "width": 3}, "resample": 3}, resized(2, 3, BICUBIC)),
@@ -177,6 +177,7 @@ def test_preprocessor_config(config, expected, photo):
         ({"size": 4, "image_processor_type": "New", **NORMAL}, "--resize"),
         ({"size": "big", **NORMAL}, "'big'"),
         ({"size": 4, "image_mean": MEAN, "image_std": 0}, "std of 0"),
+        ({"image_processor_type": "ConvNextImageProcessor", "size": 4, "crop_pct": np.inf, **NORMAL}, "crop_pct"),
         ([], "list"),
     ],
 )

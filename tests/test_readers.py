@@ -105,6 +105,8 @@ def raw_folder(path, arrays, suffix=".RAW"):
 
 @writer
 def raw_folder_without_suffixes(path, arrays):
+    (path / "stats.h5.checkpoint").mkdir()
+    (path / "stats.h5.checkpoint/state").write_text("no sample")
     return raw_folder(path, arrays, "")
 
 

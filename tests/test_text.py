@@ -68,6 +68,7 @@ def test_gives_the_samples_of_npy(tokenizer, write, tmp_path):
         (tmp_path / "a.jsonl", {"field": "turns.0.say"}),
         (write("b.jsonl", (json.dumps({"n": 1, "body": text}) for text in TEXTS)), {}),
         (write("c.jsonl", map(json.dumps, TEXTS)), {}),
+        (write("d.json", json.dumps(records, indent=1).splitlines()), {}),
         (tmp_path / "texts", {}),
         (TEXTS, {}),
     ]:
@@ -133,7 +134,7 @@ def test_other_inputs(tokenizer, write):
         (['{"text": "x"}', '{"text": null}'], ("line 3", "null")),
         (['{"text": "x"}', '{"text": "y'], ("line 3", "cut off")),
         (['{"text": "\\ud800"}'], ("line 1",)),
-        (["[" * 200_000], ("line 1", "limit")),
+        (["[" * 200_000], ("limit",)),
         ([json.dumps("the " * limits.TOKENS)], ("line 1", "--max-length")),
         ([], ("no samples",)),
     ],
@@ -145,6 +146,8 @@ def test_bad_lines(lines, said, tokenizer, write):
 def test_bad_arguments(tokenizer, write):
     data = write("a.txt", TEXTS)
     refused(data, ONLY_IDS, "--tokenizer")
+    refused({"text": TEXTS}, ONLY_IDS, "one column", tokenizer=tokenizer)
+    refused(data, ONLY_IDS, "special tokens", tokenizer=tokenizer, max_length=1)
     refused(data, ONLY_IDS, "no file", tokenizer="bert-base-uncased")
     refused(data, ONLY_IDS, "--field", tokenizer=tokenizer, field="text")
     refused(data, bert(1, 4), "--max-length", tokenizer=tokenizer, max_length=5)

@@ -35,7 +35,7 @@ def conform_value(value: Any, spec: InputSpec, where: str) -> Any:
         return None
     if spec.kind == "map" and isinstance(value, Mapping):
         return dict(value)
-    if spec.kind == "sequence" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+    if spec.kind == "sequence" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
         # A sequence of maps is the one kind whose elements are not tensors.
         return [dict(each) if isinstance(each, Mapping) else _tensor(each, spec, where) for each in value]
     came = "None" if value is None else f"a {type(value).__name__}"

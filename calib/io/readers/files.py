@@ -51,22 +51,28 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, text
 
 
+def parse_json(text: str | bytes, where: Path | str, kind: str = "JSON") -> Any:
+    """One JSON value."""
+    with reading(where, kind):
+        try:
+            return json.loads(text)
+        except RecursionError as error:
+            raise CalibError(f"{where} is nested past the limit of Python's JSON parser") from error
+
+
 def config(path: Path) -> dict[str, Any]:
     """A JSON object."""
-    check(path)
-    limits.check(str(path), path.stat().st_size, limits.CONFIG_BYTES, "bytes")
-    with reading(path, "JSON"):
-        settings = json.loads(path.read_bytes())
+    settings = parse_json(content(path, limits.JSON_BYTES), path)
     if not isinstance(settings, dict):
         raise CalibError(f"{path} holds a JSON {type(settings).__name__}, not an object of settings")
     return settings
 
 
-def content(path: Path) -> bytes:
-    """All of a file that holds at most one sample."""
+def content(path: Path, limit: int = limits.SAMPLE_BYTES) -> bytes:
+    """All of a file."""
     check(path)
     with reading(path, "a file"):
-        limits.check(str(path), path.stat().st_size, limits.SAMPLE_BYTES, "bytes")
+        limits.check(str(path), path.stat().st_size, limit, "bytes")
         return path.read_bytes()
 
 

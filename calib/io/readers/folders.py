@@ -21,8 +21,11 @@ _KINDS = {
     **dict.fromkeys(samplefiles.RAW, "raw files"),
     **dict.fromkeys(text.SUFFIXES - {".json"}, _TEXT),
 }
-_LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"})
-_PAPERS = re.compile(r"(readme|licen[cs]e|notice)\b.*|.*\.(md|json|csv|xml|ya?ml|py|log|onnx|h5|lst|list)", re.I)
+# A run that writes its dump among the data keeps its checkpoint there too.
+_LITTER = re.compile(r"\..*|.*\.checkpoint|__macosx|__pycache__|@eadir|thumbs\.db|desktop\.ini", re.I)
+_PAPERS = re.compile(
+    r"(readme|licen[cs]e|notice)(\.txt)?|.*\.(md|html|json|csv|xml|ya?ml|py|log|onnx|h5|hdf5|li?st)", re.I
+)
 
 
 def read(root: Path, fitter: Fitter) -> Source:
@@ -51,7 +54,7 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
         return
     limits.check(folder, len(above), limits.DEPTH, "folders above it")
     with files.reading(folder, "a folder"), os.scandir(folder) as entries:
-        shown = [(e.name, e.is_dir()) for e in entries if e.name[0] != "." and e.name.lower() not in _LITTER]
+        shown = [(e.name, e.is_dir()) for e in entries if not _LITTER.fullmatch(e.name)]
     for name, is_folder in sorted(shown, key=lambda entry: _natural(entry[0])):
         if is_folder:
             yield from _walk(os.path.join(folder, name), f"{prefix}{name}/", (*above, real))

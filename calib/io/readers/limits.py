@@ -11,7 +11,7 @@ PIXELS = 160_000_000
 LINE_CHARACTERS = 16 << 20
 TOKENS = 8192
 """In a text for a model whose own limit is not known."""
-CONFIG_BYTES = 128 << 20
+JSON_BYTES = 128 << 20
 
 
 def check(what: str, amount: int, limit: int, unit: str) -> None:

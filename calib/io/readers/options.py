@@ -99,7 +99,8 @@ def parse_value(name: str, value: Any) -> Any:
 
 
 def _whole(value: Any, least: int = 1) -> int:
-    number = int(value) if isinstance(value, str) else operator.index(value)
+    spelt = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
+    number = int(value) if spelt else operator.index(value)
     if isinstance(value, bool) or not least <= number < 1 << 63:
         raise ValueError
     return number

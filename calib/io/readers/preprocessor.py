@@ -24,7 +24,7 @@ _FAMILIES = {
     "vit": Family(True, "bilinear"),
     "segformer": Family(True, "bilinear"),
     "beit": Family(True, "bicubic"),
-    "siglip": Family(True, "bicubic"),
+    "siglip": Family(False, "bicubic"),
     "deit": Family(True, "bicubic", crops=True),
     "convnext": Family(False, "bicubic"),
     "detr": Family(False, "bilinear"),
@@ -59,7 +59,8 @@ def applied(options: Options) -> tuple[Options, list[Path]]:
         found = _normalization(config, name, path)
         if not (options.resize or options.letterbox):
             found |= _geometry(config, name, family, path)
-        found["interpolation"] = INTERPOLATIONS[config["resample"]] if "resample" in config else family.interpolation
+        method = dict(enumerate(INTERPOLATIONS)).get(config.get("resample", -1), config.get("resample"))
+        found["interpolation"] = _parsed("interpolation", method or family.interpolation, path, "a resample")
     return replace(options, **found | options.given()), [path]
 
 
@@ -106,7 +107,8 @@ def _geometry(config: dict[str, Any], name: str, family: Family, path: Path) -> 
     if name == "convnext" and shortest:
         if shortest >= 384:
             return {"resize": Resize((shortest, shortest))}
-        return {"resize": Resize(shortest=int(shortest / config.get("crop_pct", 0.875))), "crop": (shortest, shortest)}
+        kept = _parsed("scale", config.get("crop_pct", 0.875), path, "a crop_pct")
+        return {"resize": Resize(shortest=max(int(shortest / kept), 1)), "crop": (shortest, shortest)}
     return found | {"resize": Resize(None, shortest, longest)}
 
 

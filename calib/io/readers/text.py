@@ -1,7 +1,6 @@
 """Text: the lines of a file, a field of JSON Lines, or strings from Python."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from calib.core.conform import listing
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.io.readers import files, tokens
+from calib.io.readers import files, limits, tokens
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.options import TEXT
 from calib.io.readers.source import Item, Source
@@ -41,13 +40,7 @@ def read_files(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitt
 
     def entries() -> Iterator[Entry]:
         for path in paths:
-            name, records = files.label(label(path)), path.suffix.lower() in JSON_LINES
-            if fitter.options.field and not records:
-                raise CalibError(f"--field applies to .jsonl files, and {path} is read as plain lines")
-            files.check(path)
-            for number, line in files.lines(path):
-                where = f"{path}, line {number}"
-                yield f"{name} line {number}".lstrip(), where, _record(line, where) if records else line
+            yield from _entries(path, files.label(label(path)), fitter.options.field)
 
     # Counting is a pass without the tokenizer, which also finds a bad line before the run starts.
     count = sum(1 for _ in islice(_texts(entries(), fitter.options.field), fitter.options.limit))
@@ -56,6 +49,8 @@ def read_files(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitt
 
 def read_strings(data: Iterable[Any], fitter: Fitter) -> Source:
     """Strings, pairs of them or records."""
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        raise CalibError(f"with a tokenizer the data is a list of texts, not a {type(data).__name__}: pass one column")
     return _source(((f"item {at}", f"sample {at}", each) for at, each in enumerate(data)), None, [], fitter)
 
 
@@ -72,13 +67,21 @@ def _source(entries: Iterator[Entry], count: int | None, paths: Sequence[Path], 
     return Source(items, count, [*paths, *encoder.files], encoder.fill) if encoder else Source(items, count, paths)
 
 
-def _record(line: str, where: str) -> Any:
-    try:
-        return json.loads(line)
-    except RecursionError as error:
-        raise CalibError(f"{where} is nested past the limit of Python's JSON parser") from error
-    except ValueError as error:
-        raise CalibError(f"{where} is cut off, or is not JSON Lines, with a whole record on each: {error}") from error
+def _entries(path: Path, name: str, field: str | None) -> Iterator[Entry]:
+    records = path.suffix.lower() in JSON_LINES
+    if field and not records:
+        raise CalibError(f"--field applies to .jsonl files, and {path} is read as plain lines")
+    files.check(path)
+    with files.reading(path, "UTF-8 text"), path.open(encoding="utf-8-sig") as file:
+        is_list = records and file.read(1024).lstrip().startswith("[")
+    if is_list:
+        for number, record in enumerate(files.parse_json(files.content(path, limits.JSON_BYTES), path)):
+            yield f"{name} record {number}".lstrip(), f"{path}, record {number}", record
+        return
+    for number, line in files.lines(path):
+        where = f"{path}, line {number}"
+        value = files.parse_json(line, where, "one whole JSON record") if records else line
+        yield f"{name} line {number}".lstrip(), where, value
 
 
 def _texts(entries: Iterator[Entry], field: str | None) -> Iterator[Entry]:

@@ -76,7 +76,9 @@ class Encoder:
         if not count:
             raise CalibError(f"{where} gives no tokens")
         if count > (self._longest or limits.TOKENS):
-            limit = f"the limit of {self._longest or limits.TOKENS:,}"
+            if self._longest:
+                raise CalibError(f"{where}: a length of {self._longest} has no room for the tokenizer's special tokens")
+            limit = f"the limit of {limits.TOKENS:,}"
             raise CalibError(f"{where} has {count:,} tokens, which is past {limit}: give the model's --max-length")
         length = self._fixed or count
         rows = {"ids": encoded.ids, "types": encoded.type_ids, "mask": [1] * count}

@@ -1,0 +1,119 @@
+"""Check the image and text readers against transformers' own processors, and the reading of a PyTorch DataLoader.
+
+The exit status is 1 if any differs.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import corpus
+import numpy as np
+import tables
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from PIL import Image
+
+from calib.core.dataset import Feed, InputSpec
+from calib.feeding import open_dataset
+
+IMAGE_MODELS = {
+    "microsoft/resnet-50": "ConvNext",
+    "google/vit-base-patch16-224": "ViT",
+    "facebook/dinov2-small": "Bit",
+    "facebook/detr-resnet-50": "Detr",
+}
+OTHER_PROCESSORS = ("Beit", "CLIP", "DeiT", "MobileNetV1", "MobileNetV2", "MobileViT", "Segformer", "Siglip")
+TEXT_MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base", "distilbert/distilgpt2")
+SIZES = ((500, 375), (333, 500), (224, 224), (97, 131), (641, 203), (1200, 801))
+TOLERANCE = 1e-5
+
+Row = tuple[str, int, float]
+
+
+def _compared(title: str, data: Any, specs: list[InputSpec], expected: list[Feed], **options: Any) -> Row:
+    largest = 0.0
+    for sample, wanted in zip(open_dataset(data, specs, **options).samples, expected, strict=True):
+        for name, array in sample.load().items():
+            same_shape = array.shape == wanted[name].shape
+            largest = max(largest, float(np.abs(array - wanted[name]).max()) if same_shape else np.inf)
+    return title, len(expected), largest
+
+
+def images(folder: Path) -> Iterator[Row]:
+    """Photographs of many sizes and modes, some of them stored on their side."""
+    paths = []
+    modes = cycle([("RGB", "jpg"), ("L", "jpg"), ("P", "png"), ("RGBA", "png"), ("CMYK", "jpg")])
+    for number, (photo, size) in enumerate(zip(corpus.photographs("calibration"), cycle(SIZES))):
+        (mode, suffix), exif = next(modes), Image.Exif()
+        exif[0x0112] = number % 8 + 1
+        paths.append(folder / f"{number}.{suffix}")
+        image = photo.resize(size).convert(mode)
+        if mode == "RGBA":
+            image.putalpha(image.getchannel("G"))
+        image.save(paths[-1], exif=exif)
+    loaded = [transformers.image_utils.load_image(str(path)) for path in paths]
+    configs = {
+        repo: (Path(hf_hub_download(repo, "preprocessor_config.json")), kind) for repo, kind in IMAGE_MODELS.items()
+    }
+    for kind in OTHER_PROCESSORS:
+        # As little as an old file says, so that the class's own defaults are checked.
+        config = {"image_processor_type": f"{kind}ImageProcessor", "size": 256, "crop_size": 224}
+        (folder / f"{kind}.json").write_text(
+            json.dumps(config | {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2] * 3})
+        )
+        configs[f"{kind}, with its defaults"] = folder / f"{kind}.json", kind
+    specs = [InputSpec("pixel_values", np.dtype(np.float32), ("batch", 3, "height", "width"))]
+    for title, (path, kind) in configs.items():
+        processor = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(json.loads(path.read_text()))
+        expected = [processor(image, return_tensors="np") for image in loaded]
+        yield _compared(title, folder, specs, expected, preprocessor=path)
+
+
+def texts(folder: Path) -> Iterator[Row]:
+    """Prose, other scripts, and a text that is longer than any of the models takes."""
+    prose = corpus.texts("calibration")
+    lines = [*prose[:200], "Déjà vu: naïve façade, 東京, مرحبا 🙂", "a [SEP] b </s> c", " ".join(prose[:200])]
+    path = folder / "lines.txt"
+    path.write_text("\n".join(lines), "utf-8")
+    for repo in TEXT_MODELS:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        file = hf_hub_download(repo, "tokenizer.json")
+        for title, length, group, settings in [
+            ("open length", "length", 1, {}),
+            ("fixed length", 64, 1, {"padding": "max_length", "max_length": 64}),
+            ("batches of 8", "length", 8, {"padding": True}),
+        ]:
+            groups = (lines[start : start + group] for start in range(0, len(lines), group))
+            expected = [tokenizer(each, truncation=True, return_tensors="np", **settings) for each in groups]
+            specs = [InputSpec(name, np.dtype(np.int64), ("batch", length)) for name in expected[0]]
+            yield _compared(f"{repo}, {title}", path, specs, expected, tokenizer=file, batch_size=group)
+
+
+def pytorch() -> Iterator[Row]:
+    """A Dataset of (image, label), and a DataLoader over it."""
+    pixels = torch.randn(10, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    dataset = torch.utils.data.TensorDataset(pixels, torch.arange(10))
+    specs = [InputSpec("x", np.dtype(np.float32), ("batch", 3, 8, 8))]
+    for data, size in ((dataset, 1), (torch.utils.data.DataLoader(dataset, 4), 4)):
+        yield _compared(type(data).__name__, data, specs, [{"x": batch.numpy()} for batch in pixels.split(size)])
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [*images(Path(folder)), *texts(Path(folder)), *pytorch()]
+    cells = (
+        [title, str(count), f"{largest:.1g}" + ", missed" * (largest > TOLERANCE)] for title, count, largest in rows
+    )
+    tables.table("calib's readers against the real thing.", ["Against", "Samples", "Largest difference"], cells)
+    tables.hardware("transformers", "tokenizers", "pillow", "torch")
+    raise SystemExit(1 if any(largest > TOLERANCE for *_, largest in rows) else 0)
+
+
+if __name__ == "__main__":
+    main()
