@@ -58,14 +58,14 @@ def modelopt(model, export, out):
 
 TRIALS = {
     "aimet": [
-        (call, "aimet", {"aimet_version": version})
-        for version in ("0.6.1", "1.0.0", "2.0.0")
-        for call in (aimet, aimet_sim)
+        *((aimet, "aimet", {"aimet_version": version}) for version in ("0.6.1", "1.0.0", "2.0.0")),
+        (aimet, "aimet", {"symmetric": True}),
+        # A simulation refuses a 2.0.0 file that names a tensor on which it has placed no quantizer.
+        *((aimet_sim, "aimet", {"aimet_version": version}) for version in ("0.6.1", "1.0.0")),
     ],
     "quark": [(quark, "quark", {})],
     "modelopt": [(modelopt, "tensorrt", {"symmetric": True})],
 }
-TRIALS["aimet"].append((aimet, "aimet", {"symmetric": True}))
 
 
 def environment(tool):
@@ -74,7 +74,7 @@ def environment(tool):
     python, installed = folder / "bin" / "python", folder / "installed.txt"
     if not installed.exists() or installed.read_text() != requirements.read_text():
         print(f"installing {tool} into {folder}", flush=True)
-        venv.create(folder, with_pip=True)
+        venv.create(folder, symlinks=True, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--requirement", requirements], check=True)
         shutil.copy(requirements, installed)
     return python
@@ -150,4 +150,5 @@ if __name__ == "__main__":
     if given.call:
         globals()[given.call[0]](*given.call[1:])
     else:
-        sys.exit(not all([check(tool, given.model.resolve(), given.data) for tool in given.tools or TRIALS]))  # noqa: C419
+        failed = [tool for tool in given.tools or TRIALS if not check(tool, given.model.resolve(), given.data)]
+        sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -50,4 +50,4 @@ class Grid:
         if not self.symmetric:
             # Share the spare levels between the two ends, as the range itself does.
             below = min(max(below, math.ceil(-low / power)), self.steps - math.ceil(max(high, 0) / power))
-        return -below * power, (self.steps - below) * power
+        return 0.0 - below * power, (self.steps - below) * power

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -78,9 +79,20 @@ def reach(real: RealValues, chosen: Range) -> Range:
     idle = tensor.info.mask_role == "mask" and tensor.min == tensor.max == 0 and not tensor.info.constant
     if not real.fill and not idle:
         return chosen
-    # A mask must outweigh the scores that it is yet to be added to.
-    depth = MARGIN + (_span_of_scores(tensor.dump, tensor.key.model) if tensor.info.mask_role == "mask" else 0)
+    if idle and _is_indicator(tensor):
+        return -1.0, 1.0
+    depth = _depth(tensor)
     return (low, (real.max or 0.0) + depth) if real.fill > 0 else ((real.min or 0.0) - depth, high)
+
+
+def _is_indicator(tensor: Tensor) -> bool:
+    """Whether a mask, such as 1 - attention_mask, is yet to be multiplied by its fill."""
+    ahead = takewhile(lambda info: info.mask_role != "scores", tensor.dump.catalog.tensors[tensor.row + 1 :])
+    return any(info.mask_role and info.operator == "Mul" and not info.constant for info in ahead)
+
+
+def _has_fill(dump: Dump, row: int) -> bool:
+    return bool(dump.totals.extremes[row, 0] <= MASK_FLOOR or dump.totals.counts[row, 2])
 
 
 def _gap(magnitudes: Floats) -> float:
@@ -91,10 +103,26 @@ def _gap(magnitudes: Floats) -> float:
     return edge
 
 
-def _span_of_scores(dump: Dump, model: int) -> float:
-    infos = dump.catalog.tensors
-    masked = dump.catalog.masked
-    rows = [row for row in masked if infos[row].mask_role == "scores" and infos[row].key.model == model]
-    lows = np.fmin.reduce(dump.samples.unmasked_min[:], initial=np.nan)[[masked[row] for row in rows]]
-    span = float(np.fmax.reduce(dump.totals.extremes[rows, 1] - lows, initial=np.nan))
-    return UNSEEN_SPAN if np.isnan(span) else span
+def _depth(tensor: Tensor) -> float:
+    """How far past its real values a tensor's fill must lie."""
+    dump, infos = tensor.dump, tensor.dump.catalog.tensors
+    rows = [row for row in dump.catalog.masked if infos[row].mask_role == "scores"]
+    rows = [row for row in rows if infos[row].key.model == tensor.key.model]
+    lows = np.fmin.reduce(dump.samples.unmasked_min[:], initial=np.nan)[[dump.catalog.masked[row] for row in rows]]
+    widths = (dump.totals.extremes[rows, 1] - lows).tolist()
+    spans = {row: width for row, width in zip(rows, widths, strict=True) if width > 0}
+
+    def margin(row: int) -> float:
+        # Scores that are scaled down after the mask joins them take the margin down with them.
+        ahead = takewhile(lambda later: "Softmax" not in infos[later].operator, range(row + 1, len(infos)))
+        scaled = [
+            spans[later]
+            for later in ahead
+            if later in spans and infos[later].operator in ("Mul", "Div") and _has_fill(dump, later)
+        ]
+        return MARGIN * max(1.0, spans[row] / scaled[-1] if scaled else 1.0)
+
+    if tensor.info.mask_role == "scores" and tensor.row in spans:
+        return margin(tensor.row)
+    # A mask must outweigh the scores that it is yet to be added to.
+    return max((span + margin(row) for row, span in spans.items()), default=UNSEEN_SPAN)

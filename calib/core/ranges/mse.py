@@ -108,7 +108,7 @@ def search(spread: Spread, grid: Grid) -> Range:
 
     def place(widths: Floats) -> tuple[Floats, Floats]:
         below = widths / 2 if grid.symmetric else np.interp(widths, unders + overs, unders)
-        return -below, widths - below
+        return 0.0 - below, widths - below
 
     def errors(widths: Floats) -> Floats:
         return loss(*place(widths), grid.steps) * (1 + DOUBT * ((widths < whole) & (widths > (1 - SLIVER) * whole)))

@@ -99,15 +99,19 @@ def union(choices: Iterable[Choice | None]) -> Choice | None:
 
 def _options(pattern: str, override: Override) -> Mapping[str, Any]:
     if isinstance(override, Mapping):
-        return override
+        return {**override, "range": _fixed(pattern, override["range"])} if "range" in override else override
     if isinstance(override, str):
         return {"method": override}
+    return {"range": _fixed(pattern, override)}
+
+
+def _fixed(pattern: str, override: Any) -> Range:
     pair = isinstance(override, tuple | list) and len(override) == 2 and all(isinstance(x, Real) for x in override)
     if not pair or not -math.inf < override[0] <= override[1] < math.inf:
         raise CalibError(
             f"the override {pattern!r} takes a method, or a finite low and high in order; not {override!r}"
         )
-    return {"range": (float(override[0]), float(override[1]))}
+    return float(override[0]), float(override[1])
 
 
 def _rule(shared: Mapping[str, Any], own: Mapping[str, Any]) -> _Rule:
