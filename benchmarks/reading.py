@@ -37,8 +37,11 @@ def decoding(folder: Path, samples: int) -> Iterator[Figure]:
     model, rng = zoo.model("resnet50"), np.random.default_rng(0)
     (folder / "photos").mkdir()
     for number, photo in enumerate(islice(cycle(corpus.photographs("calibration")), samples)):
-        left, top = rng.integers(photo.width - 499), rng.integers(photo.height - 374)
-        photo.crop((left, top, left + 500, top + 375)).save(folder / f"photos/{number}.jpg", quality=90)
+        height = photo.width * 3 // 4
+        top = int(rng.integers(photo.height - height + 1))
+        photo.resize((500, 375), box=(0, top, photo.width, top + height)).save(
+            folder / f"photos/{number}.jpg", quality=90
+        )
     dataset = open_dataset(folder / "photos", [InputSpec("x", np.dtype(np.float32), (1, *ROW))], **PIXELS)
     np.save(folder / "photos.npy", np.concatenate([sample.load()["x"] for sample in dataset.samples]))
 
@@ -48,9 +51,8 @@ def decoding(folder: Path, samples: int) -> Iterator[Figure]:
         return time.perf_counter() - start
 
     seconds(folder / "photos.npy", limit=4)  # Preparing the model would add the same to both, and flatter the ratio.
-    arrays, jpegs = np.min(
-        [(seconds(folder / "photos.npy"), seconds(folder / "photos", **PIXELS)) for _ in range(3)], 0
-    )
+    runs = [(seconds(folder / "photos.npy"), seconds(folder / "photos", **PIXELS)) for _ in range(3)]
+    arrays, jpegs = map(min, zip(*runs, strict=True))
     yield Figure("ResNet-50 from .npy, a sample", 1000 * arrays / samples, " ms")
     yield Figure("ResNet-50 from JPEGs, a sample", 1000 * jpegs / samples, " ms")
     yield Figure("JPEGs against .npy", 100 * jpegs / arrays, "%", 120)
