@@ -31,18 +31,22 @@ def assert_exact(tensor, arrays):
         np.testing.assert_array_equal([tensor.channel_min, tensor.channel_max], extremes(np.concatenate(rows), 0))
 
 
-def awkward(seed, shape, dtype=F, special=True):
+SPECIALS = [(), (-np.inf,), (np.inf,), (np.nan, np.inf, -np.inf)]
+
+
+def awkward(seed, shape, dtype=F, special=()):
     rng = np.random.default_rng(seed)
     with np.errstate(over="ignore"):
         values = (rng.normal(size=shape) * 10.0 ** rng.choice([0, 0, -3, 3, -42, 30, 300], size=shape)).astype(dtype)
-    oddities = [0.0, -0.0, np.nan, np.inf, -np.inf] if special else [0.0, -0.0]
     odd = (rng.random(shape) < 0.2) | ~np.isfinite(values)
-    return np.where(odd, rng.choice(oddities, size=shape).astype(dtype), values)
+    return np.where(odd, rng.choice([0.0, -0.0, *special], size=shape).astype(dtype), values)
 
 
 @given(
     st.sampled_from(list(TYPES)),
-    st.lists(st.tuples(st.sampled_from([0, 1, 7, 4095, 4099, 70001]), st.booleans()), min_size=1, max_size=3),
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, 7, 1023, 4099, 70001]), st.sampled_from(SPECIALS)), min_size=1, max_size=3
+    ),
     st.integers(0, 1000),
 )
 def test_any_values_of_any_type(tmp_path_factory, name, samples, seed):
@@ -54,6 +58,15 @@ def test_any_values_of_any_type(tmp_path_factory, name, samples, seed):
         assert_exact(tensor, xs)
 
 
+@pytest.mark.parametrize("special", SPECIALS)
+def test_a_large_tensor_with_infinities_and_its_relu(save, special):
+    xs = [awkward(0, 5003, special=special), np.full(2000, -np.inf, F), awkward(1, 5003)]
+    stats = calib.record(save(build("g (float[N] x) => (float[N] y) { y = Relu(x) }")), feeds(xs))
+    assert_exact(stats["x"], xs)
+    assert_exact(stats["y"], [np.maximum(x, 0) for x in xs])
+    assert stats.dump.samples.first_nonfinite.tolist() == [0 if special else -1, 0, -1]
+
+
 SHORTCUTS = """g (float[2,8,3,8] x) => (float[2,8,3,8] same) {
     relu = Relu(x) clip = Clip(x, low, high) above = Clip(x, low) both = Clip(relu, "", high) same = Identity(clip)
     rows = Reshape(relu, by8) turned = Transpose<perm=[0,3,2,1]>(x) joined = Concat<axis=0>(x, relu, both)
@@ -61,7 +74,7 @@ SHORTCUTS = """g (float[2,8,3,8] x) => (float[2,8,3,8] same) {
     a = Conv(clip, kernel) b = Gemm(rows, w) c = MatMul(turned2, w) d = Conv(maps, kernel) e = MatMul(above, w) }"""
 
 
-@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("special", SPECIALS)
 def test_shortcuts_give_what_taps_would(save, special):
     weights = {"w": W, "kernel": W.reshape(8, 8, 1, 1), "by8": [-1, 8], "wide": [3, 8, 2, 8]}
     path = save(build(SHORTCUTS, low=F(-0.7), high=F(1.3), **weights))

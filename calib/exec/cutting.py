@@ -36,6 +36,17 @@ def cut(nodes: list[Node], weights: list[int], limit: int) -> Iterator[Span]:
         yield start, len(nodes)
 
 
+def join(nodes: list[Node], spans: list[Span], weights: list[int], limit: int) -> Iterator[Span]:
+    """Unite all the segments if they fit together, or else those of each half, and so on."""
+    start, stop = spans[0][0], spans[-1][1]
+    fits = stop - start <= MAX_NODES and sum(weights[start:stop]) <= limit
+    if len(spans) == 1 or (fits and not any(node.bodies for node in nodes[start:stop])):
+        yield start, stop
+    else:
+        yield from join(nodes, spans[: len(spans) // 2], weights, limit)
+        yield from join(nodes, spans[len(spans) // 2 :], weights, limit)
+
+
 def halve(span: Span, weights: list[int], limit: int) -> Iterator[Span]:
     """Split a segment until its parts fit. Halving lets inputs of different shapes share most sessions."""
     start, stop = span

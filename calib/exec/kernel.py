@@ -21,7 +21,9 @@ PAGE, PAGES = 128, 512
 """Bins in a page, and pages in a histogram."""
 LANES = 4
 """Neighbouring elements count in separate lanes: adding to one counter again and again stalls the processor."""
-DIRECT_LIMIT = 1 << 12
+BLOCK = 1 << 11
+"""Elements that fit the first cache with room to spare."""
+DIRECT_LIMIT = 1 << 10
 """Below this many elements, emptying the lanes costs more than it saves."""
 
 # The columns of a table of views.
@@ -86,13 +88,32 @@ def _span(bits: Array, start: Any, stop: Any) -> tuple[Any, Any]:
 
 
 @_inner
-def _least_unmasked(bits: Array) -> Any:
-    least = i32(_INF)
+def _above(bits: Array, floor: Any) -> tuple[Any, Any]:
+    """The least key above `floor`, and how many are."""
+    least, count = i32(_INF), u64(0)
     for i in range(len(bits)):
         key = _key(bits[i])
-        key = key if key > i32(_FLOOR_KEY) else i32(_INF)
+        count += u64(key > i32(floor))
+        key = key if key > i32(floor) else i32(_INF)
         least = key if key < least else least
-    return least
+    return least, count
+
+
+@_inner
+def _span_and_count(bits: Array, halves: Array, stop: Any, lanes: Array) -> tuple[Any, Any]:
+    """Give the extreme keys, and count the elements before `stop` in the lanes.
+
+    Counting is slow enough to hide the wait for memory, and leaves each block in the cache for the extremes.
+    """
+    least, greatest = _span(bits, stop, len(bits))
+    for start in range(0, stop, BLOCK):
+        end = start + BLOCK if start + BLOCK < stop else stop
+        for i in range(u64(start // LANES), u64(end // LANES)):
+            for lane in range(LANES):
+                lanes[u64(halves[u64(2 * LANES) * i + u64(2 * lane + 1)]) * u64(LANES) + u64(lane)] += np.uint32(1)
+        low, high = _span(bits, start, end)
+        least, greatest = low if low < least else least, high if high > greatest else greatest
+    return least, greatest
 
 
 @_inner
@@ -130,15 +151,8 @@ def _count(table: Array, owners: Array, pool: Array, tap: Any, bin_: Any) -> Non
 
 
 @_inner
-def _count_all(halves: Array, exponent: int, tap: Any, table: Array, owners: Array, pool: Array, lanes: Array) -> None:
-    """Bin finite float32 values, given as pairs of 16-bit halves. None has an exponent above `exponent`."""
-    size = len(halves) // 2
-    waiting: Any = size - size % LANES if size >= DIRECT_LIMIT else 0
-    for i in range(u64(waiting), u64(size)):
-        _count(table, owners, pool, tap, halves[u64(2) * i + u64(1)])
-    for i in range(waiting // LANES):
-        for lane in range(LANES):
-            lanes[u64(halves[u64(2 * (LANES * i + lane) + 1)]) * u64(LANES) + u64(lane)] += np.uint32(1)
+def _drain(waiting: Any, exponent: int, tap: Any, table: Array, owners: Array, pool: Array, lanes: Array) -> None:
+    """Move the `waiting` elements in the lanes to a tap's pages. None has an exponent above `exponent`."""
     # Zero's pages first, then downwards from the largest value, until every element is found.
     visit = 0
     while waiting:
@@ -213,19 +227,28 @@ def reduce(
             continue
         bits = numba.carray(data, size, i32)
         singles, doubles = numba.carray(data, size, np.float32), numba.carray(data, size, np.float64)
-        least, greatest = _span(bits, np.int64(0), size)
-        ordinary = not wide and least > ~_INF and greatest < _INF
+        halves = numba.carray(data, 2 * size, np.uint16)
+        in_lanes = size - size % LANES if binned and not wide and size >= DIRECT_LIMIT else 0
+        least, greatest = _span_and_count(bits, halves, in_lanes, lanes)
+        top, bottom = _key(greatest) >> 23 & 255, _key(least) >> 23 & 255
+        no_nan = not wide and least >= ~_INF and greatest <= _INF
+        finite = u64(size)
+        if no_nan and least == ~_INF:  # A mask's fill, which is too common for the slow path.
+            least, finite = _above(bits, least)
 
         for view in range(first_view[tap], first_view[tap + 1]):
             row, low, high = views[view, ROW], bounds[view, 0], bounds[view, 1]
             offset, count = views[view, CHANNEL_START], views[view, CHANNEL_COUNT]
             inner = _inner_size(dims, size, views[view, AXIS], count)
-            if ordinary:
-                counts[row, 0] += u64(size)
+            if no_nan and greatest < _INF and (finite == size or (finite and not inner and low == -np.inf)):
+                counts[row, 0] += finite
+                counts[row, 2] += u64(size) - finite
+                if finite < size and first_nonfinite[0] < 0 and not views[view, MASKED]:
+                    first_nonfinite[0] = row
                 unmasked = _value(least, low, high)
                 _widen(sample, row, unmasked, _value(greatest, low, high))
                 if views[view, MASKED] and unmasked <= MASK_FLOOR:
-                    key = _least_unmasked(bits)
+                    key, _ = _above(bits, _FLOOR_KEY)
                     unmasked = _value(key, low, high) if key != _INF else MASK_FLOOR
                 if unmasked > MASK_FLOOR and not unmasked >= sample[row, 2]:
                     sample[row, 2] = unmasked + 0.0
@@ -252,12 +275,14 @@ def reduce(
                     if first_nonfinite[0] < 0 and not (views[view, MASKED] and value < 0):
                         first_nonfinite[0] = row
 
-        if binned and ordinary:
-            top, bottom = _key(greatest) >> 23 & 255, _key(least) >> 23 & 255
-            halves = numba.carray(data, 2 * size, np.uint16)
-            _count_all(halves, top if top > bottom else bottom, tap, table, owners, pool, lanes)
+        # Inf keeps its own bins, since a clamped view of it is finite.
+        if binned and no_nan:
+            _drain(in_lanes, top if top > bottom else bottom, tap, table, owners, pool, lanes)
+            for i in range(u64(in_lanes), u64(size)):
+                _count(table, owners, pool, tap, halves[u64(2) * i + u64(1)])
         elif binned:
-            # Inf keeps its own bins here, since a clamped view of it is finite.
+            for i in range(len(lanes) if in_lanes else 0):
+                lanes[i] = 0
             for i in range(size):
                 value = doubles[i] if wide else np.float64(singles[i])
                 if value - value == 0:

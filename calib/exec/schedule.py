@@ -60,8 +60,8 @@ class Scheduler:
         on_one_core = runtime.provider_names == [CPU] and runtime.threads == 1
         self._nominal_limit = min(cutting.CACHE_BYTES, limit) if on_one_core else limit
         # Other sizes of input get cuts of their own only where the weights are cheap to hold in more sessions.
-        light = analysis.index.weight_bytes < cutting.LIGHT_BYTES
-        self._limit = self._nominal_limit if light else limit
+        self._light = analysis.index.weight_bytes < cutting.LIGHT_BYTES
+        self._limit = self._nominal_limit if self._light else limit
         self._nodes = [node for node in graph.nodes if constants.isdisjoint(node.outputs)]
         self.given = [value for value in (*graph.inputs, *graph.captures) if value not in constants]
         types = {value: analysis.types[value] for value in self.given}
@@ -112,7 +112,10 @@ class Scheduler:
         weights = cutting.weigh(self._nodes, sizes, self._taps)
         live = {value: sizes.get(value, 0) for value in self.given}
         steps, footprint = [], 0
-        for start, stop in (part for span in self._spans for part in cutting.halve(span, weights, self._limit)):
+        spans = self._spans
+        if spans and self._light:
+            spans = list(cutting.join(self._nodes, spans, weights, self._limit))
+        for start, stop in (part for span in spans for part in cutting.halve(span, weights, self._limit)):
             if (start, stop) not in self._steps:
                 self._steps[start, stop] = self._step(start, stop)
             if step := self._steps[start, stop]:

@@ -21,7 +21,8 @@ from calib.exec.observers import Recording
 from calib.exec.program import Program
 from calib.exec.schedule import Taps
 
-BATCH_SECONDS = 0.04
+BATCH_SECONDS = (0.04, 0.3)
+"""Committing a batch has a fixed cost, but threads idle during the last. So batches lengthen as the run goes on."""
 MAX_BATCH = 256
 
 
@@ -84,7 +85,7 @@ class _Crew:
     def __init__(self, executor: Executor) -> None:
         self.executor, self.stopped = executor, threading.Event()
         self.reading_error: Exception | None = None
-        self._size = 1
+        self._size, self._began = 1, time.perf_counter()
         self._idle: list[Recording] = []
         self._free_bytes, self._running, self._memory = executor.plan.options.memory, 0, threading.Condition()
 
@@ -136,7 +137,8 @@ class _Crew:
                 return batch
             done.append(sample._replace(load=feed.copy))
         each = (time.perf_counter() - started) / len(group)
-        self._size = max(1, min(int(BATCH_SECONDS / each), 2 * len(group), MAX_BATCH))
+        seconds = min(BATCH_SECONDS[0] + (started - self._began) / 50, BATCH_SECONDS[1])
+        self._size = max(1, min(int(seconds / each), 2 * len(group), MAX_BATCH))
         return batch
 
     def deliver(self, batch: Batch) -> Iterator[Batch]:
