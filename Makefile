@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test consumers
 
 demo: .venv/.installed
 	mkdir -p build
@@ -16,6 +16,10 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto
+
+# Have AIMET, Quark and ModelOpt read our exports. Their environments take 5 GB in build/.
+consumers: .venv/.installed-dev
+	$(BIN)/python tests/consumers/check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -46,7 +46,7 @@ class TensorInfo(NamedTuple):
     """A hash of the computation that gives it, blind to names."""
     channel_axis: int | None = None
     mask_role: str = ""
-    """"mask": an additive mask on its way to a Softmax. "scores": real values with such a mask applied. Else empty."""
+    """On the way to a Softmax: "mask" if made of inputs, constants and logic alone, else "scores". Otherwise empty."""
     constant: bool = False
     skipped: str = ""
     """Why it is not recorded; empty if it is."""
