@@ -22,7 +22,7 @@ def _checkpoint_seconds(name: str, folder: Path) -> float:
     from calib.exec import workers
     from calib.feeding import open_dataset
     from calib.io.checkpoint import Checkpoint, Progress
-    from calib.journal import Journal
+    from calib.runs.journal import Journal
 
     executor = running.executor(zoo.model(name), running.settings())
     journal, checkpoint = Journal(executor.plan), Checkpoint(folder / f"{name}.h5")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from calib import cluster, interrupts, resuming, running, tasks
+from calib import running
 from calib.core import shards
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
@@ -16,8 +16,9 @@ from calib.exec.runtime import Provider
 from calib.feeding import open_dataset
 from calib.io import dumpfile, locking
 from calib.io.checkpoint import Checkpoint
-from calib.journal import Journal, Part, SavedJournal
 from calib.running import PathLike
+from calib.runs import cluster, interrupts, resuming, tasks
+from calib.runs.journal import Journal, Part, SavedJournal
 from calib.stats import Stats
 
 

@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster
 from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences, wait_until
 
 import calib
-from calib import cluster, tasks
+from calib.runs import cluster, tasks
 
 
 def loopback(workers, folder):

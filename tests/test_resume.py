@@ -17,12 +17,12 @@ from cases import build, chain
 from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences, wait_until
 
 import calib
-from calib import journal
 from calib.core import blocks
 from calib.exec import workers
 from calib.exec.tally import Tally
 from calib.io import dumpfile
 from calib.io.checkpoint import Checkpoint, Progress
+from calib.runs import journal
 
 
 class Ran:

@@ -18,8 +18,8 @@ from calib.core.dataset import Feed, Sample
 from calib.core.errors import CalibError, needs_extra
 from calib.exec.accumulator import digest
 from calib.exec.executor import Executor
-from calib.journal import Part
-from calib.tasks import Result, Work, record_stretch
+from calib.runs.journal import Part
+from calib.runs.tasks import Result, Work, record_stretch
 
 TASK_SECONDS = 8.0
 TASK_BYTES = 16 << 20

@@ -7,7 +7,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from calib import interrupts
 from calib.core import blocks, samples, totals
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
@@ -17,6 +16,7 @@ from calib.exec.accumulator import Accumulator
 from calib.exec.plan import Plan
 from calib.exec.workers import Batch
 from calib.io.checkpoint import Checkpoint, Progress, identities
+from calib.runs import interrupts
 
 CHECKPOINT_SECONDS = 5.0
 

@@ -19,7 +19,7 @@ from calib.core.errors import CalibError
 from calib.exec import workers as threads
 from calib.exec.executor import Executor, Settings
 from calib.feeding import open_dataset
-from calib.journal import Journal, Part
+from calib.runs.journal import Journal, Part
 
 _PATH_OPTIONS = ("tokenizer", "preprocessor")
 

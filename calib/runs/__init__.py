@@ -1,0 +1,1 @@
+"""Long runs: keeping their progress, resuming them, and spreading them over a cluster."""
