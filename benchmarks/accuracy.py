@@ -24,7 +24,7 @@ Result = dict[str, Any]
 
 
 def result(name: str, quantizer: str, subset: int, again: bool = False) -> Result:
-    """One quantizer's scores from one calibration subset. A peer is given `quant_pre_process` if that helps on the first."""
+    """The scores from one calibration subset. A peer is given `quant_pre_process` if that helps on the first."""
     if quantizer in OURS:
         return _cached(name, quantizer, subset, False, again)
     first = max((_cached(name, quantizer, 0, prepared) for prepared in (False, True)), key=_sqnr)

@@ -15,7 +15,7 @@ from calib.core.wiring import Wiring
 from calib.exec.executor import Executor, Settings
 from calib.exec.parallelism import cpus
 from calib.quant.attribution import Attribution, Calling, TensorError
-from calib.quant.measure import Error
+from calib.quant.measure import Error, arrays
 
 TIMED_SAMPLES = 8
 TIMED_SECONDS = 0.25
@@ -120,7 +120,7 @@ def compare(
             raise CalibError(f"sample {sample.position} ({sample.label}): {error}") from error
         carried = [state.following(outputs) for outputs in results]
         for name in names:
-            for wanted, actual in zip(*(_arrays(outputs[name]) for outputs in results), strict=False):
+            for wanted, actual in zip(*(arrays(outputs[name]) for outputs in results), strict=False):
                 if wanted.dtype.kind == "f":
                     errors[name].add(wanted, actual)
                 else:
@@ -144,9 +144,3 @@ def _check_alike(reference: Side, quantized: Side) -> None:
     for output in reference.executor.plan.outputs(0):
         if output not in quantized.executor.plan.outputs(0):
             raise CalibError(f"{name} lacks the output {output!r} of {other}")
-
-
-def _arrays(output: Any) -> list[Any]:
-    """The tensors of an output. A classifier's maps count as rows of their scores."""
-    values = output if isinstance(output, list) else [] if output is None else [output]
-    return [np.array(list(value.values())) if isinstance(value, dict) else value for value in values]

@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from calib.core.dump import Tensor
 from calib.core.histogram import Floats
 from calib.core.ranges import Range, choose
 from calib.quant import layers, placing, saturation, selecting
@@ -12,6 +16,7 @@ from calib.quant.network import Array, Network
 from calib.quant.observed import Channels
 from calib.quant.smoothing import Smoother
 from calib.quant.subject import Subject
+from calib.quant.targets import Target
 
 LEAST_VALUES = 128
 """A channel's range is not trusted on fewer."""
@@ -21,10 +26,11 @@ LEAST_VALUES = 128
 class Recipe:
     """The choices that a search can vary."""
 
-    method: str = "minmax"
+    method: str | None = None
+    """By default mse around convolutions, and minmax elsewhere: a transformer's outliers carry its meaning."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    caution: float | None = 0.25
-    """See `Smoother.caution`. None turns smoothing off."""
+    strength: float = 1.0
+    """The strongest smoothing that any layer may get."""
     measured: Mapping[str, Channels] = field(default_factory=dict)
     """What data showed of the tensors' channels."""
 
@@ -59,7 +65,9 @@ class Draft:
     def without(self, names: set[str], why: str) -> "Draft":
         """With these layers and tables in float."""
         kept = [layer for layer in self.layers if layer.name not in names]
-        return replace(self, layers=kept, tables=self.tables - names, floats=self.floats | dict.fromkeys(names, why))
+        return replace(
+            self, layers=kept, tables=self.tables - names, floats=self.floats | dict.fromkeys(sorted(names), why)
+        )
 
 
 def draft(subject: Subject, recipe: Recipe) -> Draft:
@@ -67,18 +75,24 @@ def draft(subject: Subject, recipe: Recipe) -> Draft:
     observed, target = subject.observed, subject.target
     network, chosen = layers.copied(subject.network, subject.layers)
     placement = placing.place(network, chosen, target, subject.usable)
-    options = {"bits": target.bits, **recipe.parameters}
-    ranges = {name: observed[name].range(lambda t: choose(t, recipe.method, **options)) for name in placement.readers}
+    multiplied = {layer.input for layer in chosen if not layer.convolves} | selecting.pooled(network)
+    ranges, histograms = {}, subject.has_histograms
+    for name in placement.readers:
+        method = recipe.method or ("minmax" if name in multiplied or not histograms else "mse")
+        ranges[name] = observed[name].range(partial(_range, method, recipe.parameters, target))
     readers = network.readers()
     for name in placement.grids.keys() & ranges.keys():
         ranges[name] = saturation.narrowed(network, readers, name, ranges[name])
     channels = _channels(subject, recipe.measured)
     ratios: dict[str, float] = {}
-    if recipe.caution is not None:
+    if recipe.strength:
         few = {name for name, known in channels.items() if observed[name].count < LEAST_VALUES * len(known.low)}
         untouched = selecting.pooled(network) | few
         shapes = dict(subject.shapes)
-        ratios = Smoother(network, chosen, placement, shapes, untouched, ranges, channels, target, recipe.caution).run()
+        ratios = Smoother(
+            network, chosen, placement, shapes, untouched, ranges, channels, target, recipe.strength
+        ).run()
+    network.prune()
     disparities = selecting.disparities(subject.network, observed)
     joined = {
         layer.name
@@ -90,10 +104,18 @@ def draft(subject: Subject, recipe: Recipe) -> Draft:
     return whole.without(joined, "since the input joins values of very different scales")
 
 
+def _range(method: str, parameters: Mapping[str, Any], target: Target, tensor: Tensor) -> Range:
+    return choose(tensor, method, bits=target.bits, symmetric=target.symmetric, **parameters)
+
+
 def _channels(subject: Subject, measured: Mapping[str, Channels]) -> dict[str, Channels]:
     found = dict(measured)
     for layer in subject.layers:
         recorded = layer.channel_axis and subject.observed[layer.input].channels(layer.channel_axis, layer.channels)
-        if recorded and layer.input not in found:
+        known = found.get(layer.input)
+        if recorded and not known:
             found[layer.input] = recorded
+        elif recorded and known and len(known.low) == layer.channels:
+            low, high = np.minimum(known.low, recorded.low), np.maximum(known.high, recorded.high)
+            found[layer.input] = replace(known, low=low, high=high)
     return found

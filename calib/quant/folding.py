@@ -118,7 +118,8 @@ class _Folder:
 
     def evaluate_shape(self, node: Node) -> dict[str, Array]:
         """Exporters test ranks and sizes with If, to mimic PyTorch's squeeze."""
-        source, result = node.inputs[0] if node.inputs else "", None
+        source = node.inputs[0] if node.inputs else ""
+        result: Any = None
         if node.operator == "Shape" and source in self.shapes:
             result = self.shapes[source][node.attribute("start", 0) : node.attribute("end")]
             self.measured[node.outputs[0]] = result
@@ -133,7 +134,8 @@ class _Folder:
 
 
 def _bypass_copies(network: Network) -> None:
-    readers, producers, sources = network.readers(), network.producers(), {}
+    readers, producers = network.readers(), network.producers()
+    sources: dict[str, str] = {}
     for node in list(network.main.walk()):
         node.inputs = [sources.get(name, name) for name in node.inputs]
         if node.operator == "Identity" or (node.operator == "Dropout" and not node.random):

@@ -14,7 +14,7 @@ from calib.core.ranges import Range
 from calib.exec.graph import Graph, Node
 from calib.quant import layers, placing, rounding, tables
 from calib.quant.drafting import Draft
-from calib.quant.network import Array, Network, operation
+from calib.quant.network import Array, Network, operation, peaks
 from calib.quant.targets import Target
 
 _TYPES = {"uint8": QuantType.QUInt8, "int8": QuantType.QInt8, "int16": QuantType.QInt16, "uint16": QuantType.QUInt16}
@@ -51,7 +51,7 @@ def write(draft: Draft) -> Network:
     for node, position, axis in stored:
         name = node.inputs[position]
         request.add(_STAND_IN, [name], [(node, position, 0)])
-        request.fix_scales(name, axis, rounding.steps(rounding.peaks(network.weights[name], axis), 127))
+        request.fix_scales(name, axis, rounding.steps(peaks(network.weights[name], axis), 127))
     _join(network, request, request.quantize(target, ranges))
     tables.look_up_first(network)
     network.prune()

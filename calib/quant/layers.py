@@ -69,6 +69,11 @@ class Layer:
         return plain and self.channel_axis is not None
 
     @property
+    def has_free_bias(self) -> bool:
+        """Whether `add_bias` applies, and needs no new operation."""
+        return self.takes_bias and (self.node.operator != "MatMul" or self.bias_adder() is not None)
+
+    @property
     def kernel(self) -> Array:
         """The weights as (groups, outputs of a group, inputs of a group, taps). Each output has its own scale."""
         if self.scale_axis is None:
@@ -96,8 +101,10 @@ class Layer:
         return self.node.operator == "ConvTranspose" or same or any(self.node.attribute("pads", ()))
 
     def response(self, kernel: Array, values: Array) -> Array:
-        """What a kernel adds to each output channel, on average, when each input channel holds one value."""
-        sums = np.einsum("goit,gi->go", kernel, values.reshape(len(kernel), -1), dtype=np.float64).reshape(-1)
+        """What a kernel adds to each output channel, on average, for one value at each input channel or each tap."""
+        groups, _, inputs, taps = kernel.shape
+        values = np.broadcast_to(values.reshape(groups, inputs, -1), (groups, inputs, taps))
+        sums = np.einsum("goit,git->go", kernel, values, dtype=np.float64).reshape(-1)
         spread = np.prod(self.node.attribute("strides", 1)) if self.node.operator == "ConvTranspose" else 1
         return np.asarray(sums / spread)
 

@@ -78,5 +78,11 @@ class Error:
         return self.agreeing / self.rows if self.rows else None
 
 
+def arrays(output: Any) -> list[Any]:
+    """The tensors of an output. A classifier's maps count as rows of their scores."""
+    values = output if isinstance(output, list) else [] if output is None else [output]
+    return [np.array(list(value.values())) if isinstance(value, dict) else value for value in values]
+
+
 def _dot(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
     return float(np.einsum("ij,ij->", a, b))

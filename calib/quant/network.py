@@ -59,6 +59,10 @@ class Network:
         for node in self.main.walk():
             yield from node.bodies.values()
 
+    def visible(self) -> list[str]:
+        """The tensors of the main graph, which alone a session can give."""
+        return [*self.main.inputs, *(name for node in self.main.nodes for name in node.outputs if name)]
+
     def producers(self) -> dict[str, Node]:
         """By tensor."""
         return {name: node for node in self.main.walk() for name in node.outputs if name}
@@ -155,6 +159,12 @@ def operation(operator: str, inputs: Sequence[str], output: str, name: str = "",
 def along(values: Array, axis: int, rank: int) -> Array:
     """A vector in the shape that broadcasts along `axis` of a tensor of `rank` axes."""
     return values.reshape(-1, *[1] * (rank - 1 - axis % rank)).astype(np.float32)
+
+
+def peaks(array: Array, axis: int) -> Array:
+    """The largest magnitude at each position of an axis."""
+    others = tuple(each for each in range(array.ndim) if each != axis)
+    return np.asarray(np.maximum(array.max(others), -array.min(others)))
 
 
 OUTSIDE = operation("", [], "")

@@ -8,13 +8,13 @@ import numpy as np
 from calib.core.histogram import Floats
 from calib.core.ranges import Range
 from calib.quant.layers import Layer
-from calib.quant.network import Array
+from calib.quant.network import Array, peaks
 from calib.quant.observed import Channels
 from calib.quant.regions import Region
 from calib.quant.targets import Target
 
-_OUTPUTS = 256
-"""This many of a layer's output channels stand for all of them."""
+_OUTPUTS = 128
+"""A layer's outputs are stood for by this many with the largest weights, and as many of the rest."""
 _UNCORRECTED = 0.25
 """The share of the weights' error on the mean input that outlasts bias correction, since the mean is not exact."""
 
@@ -57,8 +57,8 @@ class Noise:
     @property
     def weight_peaks(self) -> Floats:
         """For each channel, the most of an output's range that its weights take up."""
-        peaks = [reader.peaks for reader in self._readers if reader.peaks is not None]
-        shares = [(each / each.max(2, keepdims=True).clip(1e-30)).max(1).reshape(-1) for each in peaks]
+        known = [reader.peaks for reader in self._readers if reader.peaks is not None]
+        shares = [(each / each.max(2, keepdims=True).clip(1e-30)).max(1).reshape(-1) for each in known]
         return np.asarray(np.max(shares, axis=0) if shares else 1.0, np.float64)
 
     def __call__(self, shift: Floats, scale: Floats) -> float:
@@ -69,9 +69,9 @@ class Noise:
             total += sum(steps[name] ** 2 for name in reader.rounded) * float(reader.gains @ np.square(scale))
             if reader.peaks is not None:
                 groups, known = len(reader.peaks), reader.channels.mapped(shift, scale)
-                peaks = (reader.peaks * scale.reshape(groups, 1, -1).astype(np.float32)).max(2)
+                largest = (reader.peaks * scale.reshape(groups, 1, -1).astype(np.float32)).max(2)
                 powers = (known.variance + _UNCORRECTED * np.square(known.mean)).reshape(groups, -1).sum(1)
-                total += reader.weight * float(np.square(peaks).sum(1) @ powers) / self._target.weight_limit**2
+                total += reader.weight * float(np.square(largest).sum(1) @ powers) / self._target.weight_limit**2
         return total / 12
 
 
@@ -81,9 +81,18 @@ def span(channels: Channels) -> Range:
 
 
 def _layer(layer: Layer, rounded: set[str], channels: Channels) -> _Reader:
-    kernel = layer.kernel
-    kernel = kernel[:, :: -(-kernel.shape[1] // _OUTPUTS)]
+    kernel = _representatives(layer.kernel)
     energies = np.einsum("goit,goit->gi", kernel, kernel, dtype=np.float64).reshape(-1)
     signal = float(energies @ channels.variance) or 1.0
-    peaks = np.abs(np.ascontiguousarray(kernel.transpose(3, 0, 1, 2))).max(0)
-    return _Reader(rounded, energies / signal, channels, peaks, kernel.shape[3] / signal)
+    largest = np.abs(np.ascontiguousarray(kernel.transpose(3, 0, 1, 2))).max(0)
+    return _Reader(rounded, energies / signal, channels, largest, kernel.shape[3] / signal)
+
+
+def _representatives(kernel: Array) -> Array:
+    """Fewer outputs with the same noise. A few with very large weights often hold most of it."""
+    if kernel.shape[1] <= 2 * _OUTPUTS:
+        return kernel
+    order = np.argsort(-peaks(kernel, 1))
+    rest = order[_OUTPUTS:]
+    some = rest[np.linspace(0, len(rest) - 1, 2 * _OUTPUTS + 1).astype(int)[1::2]]
+    return np.hstack([kernel[:, order[:_OUTPUTS]], kernel[:, some] * np.float32(np.sqrt(len(rest) / _OUTPUTS))])

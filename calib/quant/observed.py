@@ -81,16 +81,24 @@ class Observed:
         """The extremes along an axis that is counted from the end, if those were recorded."""
         # A dump counts a convolution's axis from the front, and Gemm's is both 1 and -1.
         axes = (1, -1) if axis == -1 else (1,)
-        found = [t for t in self.tensors if t.channel_axis in axes and np.size(t.channel_min) == count]
-        if not found:
-            return None
-        low, high = (np.array([getattr(t, side) for t in found]) for side in ("channel_min", "channel_max"))
-        low, high = np.nan_to_num(low).min(0), np.nan_to_num(high).max(0)
-        # Take every channel to have one distribution, stretched to its own extremes, and fit that to the whole.
-        width, (mean, power) = high - low, self.moments
-        means = low + width * np.clip((mean - low.mean()) / (width.mean() or 1), 0, 1)
-        spread = (power - np.square(means).mean()) / (np.square(width).mean() or 1)
-        return Channels(low, high, means, np.square(width) * np.clip(spread, 1 / 1024, 1 / 12))
+        found = [np.array([t.channel_min, t.channel_max]) for t in self.tensors if t.channel_axis in axes]
+        ends = np.nan_to_num([each for each in found if each.shape == (2, count)])
+        return _estimated(ends[:, 0].min(0), ends[:, 1].max(0), *self.moments) if len(ends) else None
+
+
+def _estimated(low: Floats, high: Floats, mean: float, power: float) -> Channels:
+    """Share out a tensor's mean and power. Rare values set the extremes, so both grow more slowly than those."""
+    width, middle = high - low, (low + high) / 2
+    if np.median(high) > -4 * low.min():
+        # After a rectifier, values crowd at the low end.
+        floor, shares = low.clip(0), width**0.6
+        means = (floor + shares * (mean - floor.mean()) / (shares.mean() or 1)).clip(low, high)
+    else:
+        # A small offset of the middle is more often a chance extreme than a mean.
+        means = np.sign(middle) * (np.abs(middle) - 0.15 * width).clip(0)
+    shares = width**1.5
+    variance = shares * (power - np.square(means).mean()) / (shares.mean() or 1)
+    return Channels(low, high, means, variance.clip(np.square(width) / 4096, np.square(width) / 4))
 
 
 def observe(network: Network, index: Index, match: Match) -> dict[str, Observed]:

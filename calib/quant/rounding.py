@@ -10,12 +10,6 @@ _MOST_BIAS = 2.0**30
 """In steps. A bias is stored in 32 bits, on a grid that is the product of the input's and the weights'."""
 
 
-def peaks(array: Array, axis: int) -> Array:
-    """The largest magnitude at each position of an axis."""
-    others = tuple(each for each in range(array.ndim) if each != axis)
-    return np.asarray(np.maximum(array.max(others), -array.min(others)))
-
-
 def steps(largest: Array, limit: int) -> Array:
     """The scales that map these magnitudes to `limit`. None is so small that a product with another underflows."""
     typical = largest.max() or 1.0
@@ -50,7 +44,7 @@ def settle(draft: Draft, sharing: list[Layer]) -> Array:
     sizes = fit.scales if fit else scales(draft, sharing)
     for layer in sharing if draft.corrects_bias else ():
         # A bias is not worth an operation of its own.
-        if not layer.takes_bias or (layer.node.operator == "MatMul" and not layer.bias_adder()):
+        if not layer.has_free_bias:
             continue
         if fit:
             layer.add_bias(draft.fits[layer.name].bias)

@@ -36,7 +36,7 @@ def excluded(
             if not own:
                 examples = ", ".join(repr(label(node)) for node in nodes[:3])
                 raise CalibError(
-                    f"{flag} {pattern!r} matches no layer's name, operator, output or weights; names are like {examples}"
+                    f"{flag} {pattern!r} matches no layer's name, operator, output or weights, such as {examples}"
                 )
             found |= own
         return found

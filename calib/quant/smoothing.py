@@ -24,6 +24,10 @@ from calib.quant.targets import Target
 STRENGTHS = (0.25, 0.5, 0.65, 0.8, 0.9, 1.0)
 MOST_GAIN = 16.0
 """No channel is taken to be narrower than this part of a typical wide one: it may wake on other data."""
+CAUTION = 0.25
+"""A narrow channel is widened towards a typical one by this power of their ratio."""
+HEADROOM = 1.2
+"""Once smoothed, every channel reaches the end of the range, and on new data some of them would pass it."""
 WORTH_FOLDING, WORTH_A_SEAM = 0.95, 0.7
 """The share of the noise that may remain, for a change that is free and for one that adds operations."""
 
@@ -41,8 +45,8 @@ class Smoother:
     ranges: dict[str, Range]
     channels: dict[str, Channels]
     target: Target
-    caution: float
-    """From 0 to 1, how far a narrow channel's range is widened towards a typical one, in proportion."""
+    strength: float
+    """The most that is tried."""
     tried: set[str] = field(default_factory=set)
 
     def run(self) -> dict[str, float]:
@@ -92,13 +96,13 @@ class Smoother:
         best, least = None, noise(nothing, nothing + 1) * (WORTH_A_SEAM if seams else WORTH_FOLDING)
         shifts = [(nothing, 1.0)]
         if self._may_shift(region, rounded, home):
-            free = home and all(layer.node.operator != "MatMul" or layer.bias_adder() for layer in region.sinks)
+            free = home and all(layer.has_free_bias for layer in region.sinks)
             [only] = bounds.values()
             shifts.append(((only.low + only.high) / 2, WORTH_FOLDING if free else WORTH_A_SEAM))
         peaks = noise.weight_peaks.clip(1 / MOST_GAIN)
         for shift, worth in shifts:
             sizes = _sizes([each.mapped(shift, 1.0) for each in bounds.values()])
-            for strength, balance in product(STRENGTHS, (0, 1)):
+            for strength, balance in product([each for each in STRENGTHS if each <= self.strength], (0, 1)):
                 scale = sizes**strength / peaks ** (balance * (1 - strength))
                 if (found := noise(shift, scale) / worth) < least:
                     best, least = (shift, scale), found
@@ -111,7 +115,7 @@ class Smoother:
             names[rounded[0]] = regions.shift(survey, region, home, shift / scale)
         self.ranges |= {names[name]: span(each.mapped(shift, scale)) for name, each in bounds.items()}
         self.channels |= {names[name]: self.channels[name].mapped(shift, scale) for name in inputs}
-        return scale
+        return np.asarray(scale)
 
     def _may_shift(self, region: Region, rounded: list[str], home: object) -> bool:
         if len(rounded) != 1 or {layer.input for layer in region.sinks} != set(rounded):
@@ -132,7 +136,7 @@ class Smoother:
         widths = known.high - known.low
         typical = float(np.quantile(widths, 0.9)) or (high - low) or 1.0
         floored = widths.clip(typical / MOST_GAIN)
-        extra = floored * (typical / floored).clip(1) ** self.caution - widths
+        extra = floored * (typical / floored).clip(1) ** CAUTION * HEADROOM - widths
         # A channel that lies against an end of the range, as after a Relu, can grow only the other way.
         below = np.minimum(extra / 2, known.low - low)
         return replace(known, low=known.low - below, high=known.high + extra - below).within(low, high)

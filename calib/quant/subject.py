@@ -36,6 +36,11 @@ class Subject:
     decided: dict[str, Any]
     """The fixed inputs by which an If was folded away."""
 
+    @property
+    def has_histograms(self) -> bool:
+        """And per-channel ranges, which a dump holds or lacks with them."""
+        return not any(known.tensors[0].dump.minmax_only for known in self.observed.values())
+
     @cached_property
     def usable(self) -> set[str]:
         """The tensors that can have a range."""

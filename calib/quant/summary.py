@@ -44,7 +44,9 @@ class Quantization:
             names = _listed([f"{name} ({operator})" for name, operator in self.stored.items()])
             lines.append(f"Stored in int8, but computed in float: the weights of {names}.")
         lines += [f"Left in float, {why}: {_listed(names)}." for why, names in self.floats.items()]
-        lines.append("Outputs, masks, attention and normalization stay in float: no integer kernel needs them rounded.")
+        lines.append(
+            "All else stays in float, such as masks, normalization and outputs, to which rounding adds only error."
+        )
         return [*lines, *self.notes, *(self.outcome.lines() if self.outcome else ())]
 
     def __repr__(self) -> str:
@@ -55,9 +57,6 @@ def summarize(draft: Draft, files: list[Path], notes: list[str], outcome: Outcom
     """Describe a draft that was written to `files`."""
     subject, target = draft.subject, draft.subject.target
     producers = subject.network.producers()
-    floats: dict[str, list[str]] = {}
-    for node, why in (*subject.refused.items(), *((producers[name], why) for name, why in draft.floats.items())):
-        floats.setdefault(why, []).append(selecting.label(node))
     weights = "int8 weights per channel" + (", in 7 bits so that sums cannot saturate" if target.reduced else "")
     sizes = [
         sum(f.stat().st_size for f in {f.resolve() for f in each}) for each in (files, subject.network.model.files)
@@ -72,10 +71,25 @@ def summarize(draft: Draft, files: list[Path], notes: list[str], outcome: Outcom
         sum(layer.weight.size for layer in draft.layers) / (subject.total or 1),
         [selecting.label(layer.node) for layer in draft.layers if layer.name in draft.smoothed],
         {selecting.label(node): node.operator for name, node in producers.items() if name in draft.tables},
-        floats,
+        _floats(draft),
         [*subject.notes, *notes],
         outcome,
     )
+
+
+def refusal(draft: Draft) -> str:
+    """Why a draft has nothing to quantize."""
+    causes = [f"left in float, {why}: {_listed(names)}" for why, names in _floats(draft).items()]
+    cause = "; ".join(causes) or "it has no Conv, MatMul or Gemm with constant weights, and no embedding table"
+    return f"nothing in {draft.subject.network.model.path} can be quantized: {cause}"
+
+
+def _floats(draft: Draft) -> dict[str, list[str]]:
+    producers = draft.subject.network.producers()
+    floats: dict[str, list[str]] = {}
+    for node, why in (*draft.subject.refused.items(), *((producers[name], why) for name, why in draft.floats.items())):
+        floats.setdefault(why, []).append(selecting.label(node))
+    return floats
 
 
 def _counted(count: int, noun: str) -> str:
