@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
@@ -22,6 +23,7 @@ from onnxruntime.quantization import CalibrationDataReader, quant_pre_process, q
 
 import calib
 from calib.core.ranges import METHODS
+from calib.exec import probe as probing
 
 TENSORS = 40
 """Of each model, evenly spaced, whose raw values are kept."""
@@ -128,7 +130,28 @@ def optimized(folder: Path) -> bool:
     return passed
 
 
-CHECKS = {check.__name__: check for check in (speed, accuracy, scales, optimized)}
+def probe(folder: Path) -> bool:
+    """What the probe adds to a recording, in CPU time, beside one more sample."""
+    for name in zoo.STANDARD:
+        feeds, spent = zoo.samples(name, 16), []
+
+        def timed(executor, summarize=probing.summarize, spent=spent):
+            start = time.process_time()
+            rows = summarize(executor)
+            spent.append(time.process_time() - start)
+            return rows
+
+        with mock.patch.object(probing, "summarize", timed):
+            for count in (16, 8, 16):
+                start = time.process_time()
+                calib.record(zoo.model(name), feeds[:count], workers=1)
+                spent.append(time.process_time() - start - spent[-1])
+        cold, _, _, short, _, long = spent
+        print(f"{name}: the probe takes {cold * 1e3:.0f} ms, and a sample {(long - short) / 8 * 1e3:.1f} ms")
+    return True
+
+
+CHECKS = {check.__name__: check for check in (speed, accuracy, scales, optimized, probe)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -69,13 +69,14 @@ def export(
     chosen = choose_each(pairs, method, **options)
     groups: dict[object, list[int]] = {}
     for at, (info, _) in enumerate(pairs):
-        groups.setdefault(info.name if form.by_name else info.key, []).append(at)
+        if form.constants or not info.constant:
+            groups.setdefault(info.name if form.by_name else info.key, []).append(at)
     items = [
         Item(pairs[group[0]][0], [t for at in group for t in pairs[at][1]], union(chosen[at] for at in group))
         for group in groups.values()
     ]
-    if not any(item.choice for item in items):
-        raise CalibError("there is nothing to export: no float tensor ever held a finite value")
+    if not any(item.tensors for item in items):
+        raise CalibError("there are no float tensors to export")
     if form.signed_bytes and any(c and (c.grid.bits != 8 or not c.grid.symmetric) for c in chosen):
         raise CalibError(f"the format {to} holds symmetric 8-bit scales only")
     form.write(out, items, *filter(None, [aimet_version]))
@@ -87,7 +88,8 @@ def export(
     if empty:
         _warn(f"no range for {_listed(empty)}, which never held a finite value; --override NAME=LOW,HIGH gives one")
     if unmatched:
-        _warn(f"no range for {_listed(unmatched)}, which no recorded tensor matches; record {for_model} itself")
+        remedy = f"record {for_model} itself, or give --override NAME=LOW,HIGH"
+        _warn(f"no range for {_listed(unmatched)}, which no recorded tensor matches; {remedy}")
     return Exported([item.info.name for item in items if item.choice], empty, unmatched)
 
 

@@ -90,6 +90,14 @@ def test_aimet(simple, written):
     assert new["encodings"][0] == {"name": "x", "output_dtype": "uint8", "y_scale": scale, "y_zero_point": 64}
 
 
+def test_a_weight_in_a_constant_node_goes_only_to_the_tools_that_need_it(record, written):
+    model = cases.build("g (float[2] x) => (float[2] y) { w = Constant<value=float[2] {1, 2}>() y = Mul(x, w) }")
+    stats = record(cases.Case(model, cases.feeds(cases.rand(2))))
+    assert all('"w"' in written(stats, form) for form in ("ort", "quark"))
+    assert '"w"' not in written(stats, "aimet")
+    assert "w: " not in written(stats, "tensorrt")
+
+
 def test_quark(simple, written):
     ranges = {"x": [[-1], [3]], "t": [[-2], [6]], "y": [[-6], [2]]}
     assert json.loads(written(simple, "quark")) == {"tensors_range": ranges}
@@ -153,7 +161,7 @@ def test_no_export_holds_nan_inf_or_a_zero_scale(record, written, tmp_path, name
     assert all(np.isfinite(tensor.per_sample).all() for tensor in calib.load(tmp_path / "one.h5"))
 
 
-def test_tensors_without_values_are_named_and_left_out(record, written, cli):
+def test_tensors_without_values_are_named_and_left_out(record, written):
     case = cases.CASES["if_branches"]()
     case.samples = case.samples[:1]
     stats = record(case)
@@ -162,8 +170,8 @@ def test_tensors_without_values_are_named_and_left_out(record, written, cli):
     with warnings.catch_warnings(action="error"):
         given = json.loads(written(stats, "quark", overrides={"em": (-1, 1), "Abs": (0, 1)}))
     assert given["tensors_range"]["q"] == [[0], [1]]
-    with pytest.raises(calib.CalibError, match="nothing to export"):
-        written(record(cases.CASES["all_nan"]()), "ort")
+    with pytest.warns(UserWarning, match="no range for 'x', 't', 'y'"):
+        assert json.loads(written(record(cases.CASES["all_nan"]()), "ort"))["data"] == {}
 
 
 def test_a_shared_name_gets_the_union(record, written):

@@ -98,7 +98,7 @@ def _pair(file: _File, recorded: list[Tensor], kept: Floats | None) -> Pairs:
         values = None if kept is None else _Values(file, recorded, kept)
         if not values or not values.comparable:
             first = infos[doubts[0]].name
-            raise CalibError(f"{first!r} is computed in another way, and no synthetic input runs on both to check it")
+            raise CalibError(f"{first!r} differs by fingerprint, and no synthetic input runs on both models")
         for row in doubts:
             found[row] = _closest(infos[row], values.equals(row))
         # An optimizer's own steps lead back to recorded values. Those of another model reach its outputs.

@@ -52,7 +52,8 @@ def summarize_model(plan: Plan, model: int) -> Floats:
     if any(node.random for node in analysis.index.main.walk()):
         return rows
     for feed in _feeds([spec for spec in plan.inputs(model) if spec.required]):
-        with suppress(CalibError), np.errstate(all="ignore"):
+        # Made-up data can break a model in any way, and that must not cost a finished recording.
+        with suppress(Exception), np.errstate(all="ignore"):
             observer = _Summing(analysis)
             plan.run(model, feed, observer)
             for row, parts in observer.parts.items():

@@ -1,12 +1,13 @@
 """Have AIMET, Quark and ModelOpt each quantize a model from our export, and check that they used its ranges.
 
-    .venv/bin/python tests/consumers/check.py [aimet] [quark] [modelopt] [--model MODEL --data DATA]
+    .venv/bin/python tests/consumers/check.py [aimet] [quark] [modelopt]
 
 Each tool gets an environment of its own under build/consumers, since their requirements conflict. This file runs
 again in there to call the tool, so it imports calib and the tools late.
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ import onnx
 HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parent.parent
 BUILD = PROJECT / "build" / "consumers"
+MODEL, DATA = PROJECT / "models" / "fashion.onnx", PROJECT / "models" / "fashion-samples.npz"
 METHOD = {"method": "percentile", "percentile": 99.9}
 """Unlike any tool's default, so that a tool that calibrated for itself would fail the check."""
 
@@ -36,7 +38,12 @@ def aimet_sim(model, export, out):
     from aimet_onnx.quantsim import QuantizationSimModel, load_encodings_to_sim
 
     sim = QuantizationSimModel(onnx.load(model))
-    load_encodings_to_sim(sim, export, strict=False, allow_overwrite=False, disable_missing_quantizers=False)
+    encodings = json.loads(Path(export).read_text())
+    # A simulation fuses some operations, and refuses the names that it has lost.
+    encodings["activation_encodings"] = [
+        each for each in encodings["activation_encodings"] if each["name"] in sim.qc_quantize_op_dict
+    ]
+    load_encodings_to_sim(sim, encodings, strict=False, allow_overwrite=False, disable_missing_quantizers=False)
     onnx.save(sim.to_onnx_qdq(), out)
 
 
@@ -60,8 +67,7 @@ TRIALS = {
     "aimet": [
         *((aimet, "aimet", {"aimet_version": version}) for version in ("0.6.1", "1.0.0", "2.0.0")),
         (aimet, "aimet", {"symmetric": True}),
-        # A simulation refuses a 2.0.0 file that names a tensor on which it has placed no quantizer.
-        *((aimet_sim, "aimet", {"aimet_version": version}) for version in ("0.6.1", "1.0.0")),
+        (aimet_sim, "aimet", {}),
     ],
     "quark": [(quark, "quark", {})],
     "modelopt": [(modelopt, "tensorrt", {"symmetric": True})],
@@ -85,7 +91,10 @@ def scales(path):
     graph = onnx.load(path).graph
     held = {weight.name: onnx.numpy_helper.to_array(weight) for weight in graph.initializer}
     restored = {node.input[0]: node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    quantizers = [node for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] not in held]
+    fixed = set(held)
+    for node in graph.node:
+        fixed.update(node.output if fixed.issuperset(node.input) else ())
+    quantizers = [node for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] not in fixed]
     return [((node.input[0], restored.get(node.output[0])), held[node.input[1]]) for node in quantizers]
 
 
@@ -100,8 +109,10 @@ def check(tool, model, data):
         export, out, log = folder / "ranges.json", folder / "quantized.onnx", folder / "log.txt"
         calib.export(stats, form, export, **METHOD, **options)
         out.unlink(missing_ok=True)
+        # ModelOpt writes over the model that it is given.
+        copy = shutil.copy(model, folder / "model.onnx")
         with log.open("w") as stream:
-            command = [python, __file__, "--call", call.__name__, model, export, out]
+            command = [python, __file__, "--call", call.__name__, copy, export, out]
             path = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
             ended = subprocess.run(command, cwd=folder, env=os.environ | path, stdout=stream, stderr=stream)
         if ended.returncode:
@@ -132,6 +143,7 @@ def output_change(model, quantized, data):
     """The relative error of the first output, on the first rows of an .npz."""
     import onnxruntime
 
+    onnxruntime.set_default_logger_severity(3)
     with np.load(data) as file:
         arrays = {name: file[name][:8] for name in file}
     feeds = [{name: array[row : row + 1] for name, array in arrays.items()} for row in range(8)]
@@ -143,12 +155,10 @@ def output_change(model, quantized, data):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tools", nargs="*", metavar="TOOL", help=f"any of {', '.join(TRIALS)}; by default all")
-    parser.add_argument("--model", type=Path, default=PROJECT / "models" / "fashion.onnx")
-    parser.add_argument("--data", type=Path, default=PROJECT / "models" / "fashion-samples.npz")
     parser.add_argument("--call", nargs=4, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.call:
         globals()[given.call[0]](*given.call[1:])
     else:
-        failed = [tool for tool in given.tools or TRIALS if not check(tool, given.model.resolve(), given.data)]
+        failed = [tool for tool in given.tools or TRIALS if not check(tool, MODEL, DATA)]
         sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

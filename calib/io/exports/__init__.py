@@ -15,12 +15,14 @@ class Format(NamedTuple):
     holds_ranges: bool = True
     signed_bytes: bool = False
     """Its reader knows only symmetric int8."""
+    constants: bool = True
+    """False where an entry for a weight in a Constant node would replace the reader's own per-channel scales."""
 
 
 FORMATS = {
     "ort": Format(ort.write_items),
-    "tensorrt": Format(tensorrt.write, signed_bytes=True),
-    "aimet": Format(aimet.write),
+    "tensorrt": Format(tensorrt.write, signed_bytes=True, constants=False),
+    "aimet": Format(aimet.write, constants=False),
     "quark": Format(quark.write),
     "one": Format(one.write, by_name=False, holds_ranges=False),
     "csv": Format(csv.write, by_name=False),

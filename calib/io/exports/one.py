@@ -29,7 +29,7 @@ def write(path: Path, items: Sequence[Item]) -> None:
             file.require_group(f"name/{folder}").attrs[leaf] = info.name
             extremes = totals.widest([_per_sample(tensor) for tensor in tensors])
             folders.setdefault(folder, []).append((leaf.encode(), extremes.clip(-LARGEST, LARGEST).astype("<f4")))
-        for run in range(len(placed[0].tensors[0].dump.samples)):
+        for run in range(len(next(tensor for item in items for tensor in item.tensors).dump.samples)):
             for folder, leaves in folders.items():
                 group = file.create_group(f"value/run_{run}/{folder}")
                 for name, extremes in leaves:
