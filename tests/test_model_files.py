@@ -1,6 +1,8 @@
 """What real model files hold."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -268,3 +270,17 @@ def test_weights_outside_the_folder_are_refused(save):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(calib.CalibError, match="outside its own folder"):
         calib.record(path, case.samples)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+def test_sizes_that_follow_from_the_numbers_in_a_sample_stay_within_the_budget(save):
+    steps = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(64))
+    path = save(build(f"g (float[1] x, int64[1] n) => (float[] t64) {{ t0 = Expand(x, n) {steps} }}"))
+    script = """
+import sys, calib
+def peak(size):
+    assert calib.record(sys.argv[1], [{"x": [2.0], "n": [size]}])["t63"].count == size
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+print(-peak(1) + peak(1 << 22))"""
+    kilobytes = subprocess.run([sys.executable, "-c", script, path], capture_output=True, check=True).stdout
+    assert int(kilobytes) < 24 * (16 << 10), "all 65 tensors of 16 MB were held at once"

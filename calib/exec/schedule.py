@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from calib.exec import cutting, elements, inference
+from calib.exec import cutting, elements, growth, inference
 from calib.exec.analysis import Analysis
 from calib.exec.cutting import Span
 from calib.exec.graph import Graph, Node
@@ -19,6 +19,8 @@ from calib.exec.segment import Segment
 
 NOMINAL_SIZE = 256
 """Stands for every open dimension but the first, when cuts are placed before any shape is known."""
+UNBOUNDED_TAPS = 8
+"""How many values of unknown size a segment may tap."""
 
 
 class Taps(NamedTuple):
@@ -64,6 +66,8 @@ class Scheduler:
         self._limit = self._nominal_limit if self._light else limit
         self._nodes = [node for node in graph.nodes if constants.isdisjoint(node.outputs)]
         self.given = [value for value in (*graph.inputs, *graph.captures) if value not in constants]
+        self._unbounded = growth.unbounded(self._nodes, self.given) & self._taps.keys()
+        self._reserve = limit if self._unbounded else 0
         types = {value: analysis.types[value] for value in self.given}
         self._declared = {v: elements.shape(type_) or () for v, type_ in types.items() if type_.tensor_type.elem_type}
         self._nominal = tuple(
@@ -96,7 +100,8 @@ class Scheduler:
 
     def _sizes(self, shapes: tuple[Shape, ...]) -> dict[str, int]:
         given = dict(zip(self._declared, shapes, strict=True))
-        return inference.sizes(self._analysis.index, self._graph.nodes, self._analysis.types, given)
+        sizes = inference.sizes(self._analysis.index, self._graph.nodes, self._analysis.types, given)
+        return sizes | {value: max(sizes[value], self._nominal_limit // UNBOUNDED_TAPS) for value in self._unbounded}
 
     @cached_property
     def _nominal_sizes(self) -> dict[str, int]:
@@ -125,7 +130,7 @@ class Scheduler:
                 live = {value: size for value, size in live.items() if self._last_use.get(value, -1) >= stop}
                 steps.append((step, dead))
         # As much again goes to untapped values, and to gaps in ONNX Runtime's arena.
-        return Schedule(steps, 2 * footprint, sum(weights))
+        return Schedule(steps, 2 * max(footprint, self._reserve), sum(weights))
 
     def _step(self, start: int, stop: int) -> Step | None:
         nodes = self._nodes[start:stop]
