@@ -95,7 +95,7 @@ def test_a_weight_in_a_constant_node_goes_only_to_the_tools_that_need_it(record,
     stats = record(cases.Case(model, cases.feeds(cases.rand(2))))
     assert all('"w"' in written(stats, form) for form in ("ort", "quark"))
     assert '"w"' not in written(stats, "aimet")
-    assert "w: " not in written(stats, "tensorrt")
+    assert "w: " in written(stats, "tensorrt")
 
 
 def test_quark(simple, written):

@@ -71,6 +71,19 @@ def test_the_probe_depends_on_no_sample_shard_or_worker(save, stats):
         np.testing.assert_array_equal(calib.record(save(network()), other, **options).dump.probe, stats.dump.probe)
 
 
+def test_a_resumed_run_has_the_same_probe(save, stats, tmp_path):
+    np.save(tmp_path / "x.npy", np.concatenate(rand(1, 3, 8, 8, n=12)))
+    arguments = save(network()), tmp_path / "x.npy"
+
+    def stop(done, total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        calib.record(*arguments, out=tmp_path / "stats.h5", progress=stop)
+    calib.record(*arguments, out=tmp_path / "stats.h5", resume=True)
+    np.testing.assert_array_equal(calib.load(tmp_path / "stats.h5").dump.probe, stats.dump.probe)
+
+
 def test_a_renamed_model_gets_the_ranges_under_its_names(save, stats, tmp_path, monkeypatch):
     monkeypatch.setattr(probe, "summarize_model", None)
     path = save(onnx.compose.add_prefix(network(), "new/"), external=True)

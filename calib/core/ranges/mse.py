@@ -68,14 +68,13 @@ class _Tail:
     def clipped(self, thresholds: Floats) -> Floats:
         """The mean squared error of clipping alone."""
         share, first, second = self._moments(thresholds)
-        errors: Floats = second - thresholds * (2 * first - thresholds * share)
-        return np.maximum(errors, 0.0)
+        return np.maximum(second - thresholds * (2 * first - thresholds * share), 0.0)
 
     def cut(self, overshoots: Floats) -> Floats:
         """The thresholds that have these overshoots."""
         edges = np.append(0.0, self._stops)
         at_edges = np.append(self._moments(edges[:1])[1], self._first - self._beyond * self._stops)
-        return np.interp(overshoots, at_edges[::-1], edges[::-1])
+        return np.asarray(np.interp(overshoots, at_edges[::-1], edges[::-1]))
 
     def _moments(self, thresholds: Floats) -> tuple[Floats, Floats, Floats]:
         """The means of 1, x and x squared, where the values below a threshold count as nothing."""

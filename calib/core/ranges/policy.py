@@ -93,8 +93,8 @@ def union(choices: Iterable[Choice | None]) -> Choice | None:
     known = [choice for choice in choices if choice]
     if len(known) < 2:
         return known[0] if known else None
-    lows, highs, grids = zip(*known, strict=True)
-    return Choice(*grids[0].fit(min(lows), max(highs)), grids[0])
+    grid = known[0].grid
+    return Choice(*grid.fit(min(choice.low for choice in known), max(choice.high for choice in known)), grid)
 
 
 def _options(pattern: str, override: Override) -> Mapping[str, Any]:

@@ -16,12 +16,12 @@ class Format(NamedTuple):
     signed_bytes: bool = False
     """Its reader knows only symmetric int8."""
     constants: bool = True
-    """False where an entry for a weight in a Constant node would replace the reader's own per-channel scales."""
+    """Its reader fails without an entry for a weight in a Constant node. AIMET would take that for an activation."""
 
 
 FORMATS = {
-    "ort": Format(ort.write_items),
-    "tensorrt": Format(tensorrt.write, signed_bytes=True, constants=False),
+    "ort": Format(ort.write),
+    "tensorrt": Format(tensorrt.write, signed_bytes=True),
     "aimet": Format(aimet.write, constants=False),
     "quark": Format(quark.write),
     "one": Format(one.write, by_name=False, holds_ranges=False),
