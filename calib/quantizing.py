@@ -20,7 +20,7 @@ from calib.exec.state import State
 from calib.feeding import open_dataset
 from calib.io import atomic
 from calib.loading import StatsOrPath, as_stats
-from calib.quant import drafting, guarding, handoff, saving, subject, summary, targets, trials
+from calib.quant import drafting, guarding, handoff, resting, saving, subject, summary, targets, trials
 from calib.quant.drafting import Recipe
 from calib.quant.search import Search
 from calib.running import PathLike
@@ -102,6 +102,7 @@ def quantize(
     if not draft.layers and not draft.tables:
         raise CalibError(summary.refusal(draft))
     runtime = replace(plan.options.runtime, threads=cpus())
+    draft = resting.fitted(draft, state, runtime)
     if dataset:
         samples = trials.split(studied.network, dataset, state, runtime, metric, plan.options.memory)
         draft, outcome = Search(*samples, progress).run(draft, recipe, min_sqnr)

@@ -1,22 +1,21 @@
 """Turn a recipe into a smoothed float network and its ranges."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from calib.core.dump import Tensor
 from calib.core.histogram import Floats
 from calib.core.ranges import Range, choose
-from calib.quant import layers, placing, saturation, selecting
+from calib.quant import curves, layers, levelling, noise, placing, selecting
 from calib.quant.layers import Layer
 from calib.quant.network import Array, Network
 from calib.quant.observed import Channels
+from calib.quant.regions import Survey
 from calib.quant.smoothing import Smoother
 from calib.quant.subject import Subject
-from calib.quant.targets import Target
 
 LEAST_VALUES = 128
 """A channel's range is not trusted on fewer."""
@@ -56,6 +55,7 @@ class Draft:
     ranges: dict[str, Range]
     channels: dict[str, Channels]
     smoothed: set[str]
+    levelled: set[str]
     floats: dict[str, str]
     """Why each other layer of the subject stays in float."""
     tables: set[str]
@@ -71,27 +71,29 @@ class Draft:
 
 
 def draft(subject: Subject, recipe: Recipe) -> Draft:
-    """Choose the ranges, and smooth."""
+    """Choose the ranges, smooth, and level."""
     observed, target = subject.observed, subject.target
     network, chosen = layers.copied(subject.network, subject.layers)
-    placement = placing.place(network, chosen, target, subject.usable)
-    multiplied = {layer.input for layer in chosen if not layer.convolves} | selecting.pooled(network)
-    ranges, histograms = {}, subject.has_histograms
-    for name in placement.readers:
-        method = recipe.method or ("minmax" if name in multiplied or not histograms else "mse")
-        ranges[name] = observed[name].range(partial(_range, method, recipe.parameters, target))
-    readers = network.readers()
-    for name in placement.grids.keys() & ranges.keys():
-        ranges[name] = saturation.narrowed(network, readers, name, ranges[name])
-    channels = _channels(subject, recipe.measured)
+    uneven = _uneven(subject, chosen)
+    levelled = {layer.name for group in uneven.values() for layer in group}
+    placement = placing.place(network, chosen, target, subject.usable - uneven.keys() - levelled)
+    pooled, channels = selecting.pooled(network), _channels(subject, recipe.measured)
+    ranges = _ranges(subject, recipe, placement.readers, pooled)
+    readers, gains = network.readers(), noise.gains(chosen, channels)
+    for name in (name for name in ranges if name in placement.grids):
+        if curve := curves.trace(network, readers, name, ranges[name]):
+            ranges[name], result = curve.narrowed, curve.results[0]
+            if result in gains and (known := channels.get(name) or curve.before(channels[result])):
+                channels[name], gains[name] = known, gains[result]
     ratios: dict[str, float] = {}
     if recipe.strength:
         few = {name for name, known in channels.items() if observed[name].count < LEAST_VALUES * len(known.low)}
-        untouched = selecting.pooled(network) | few
-        shapes = dict(subject.shapes)
-        ratios = Smoother(
-            network, chosen, placement, shapes, untouched, ranges, channels, target, recipe.strength
-        ).run()
+        survey = Survey(network, dict(subject.shapes), pooled | few)
+        ratios = Smoother(survey, chosen, placement, ranges, channels, gains, target, recipe.strength, levelled).run()
+    smoothed = {old.name for old, new in zip(subject.layers, chosen, strict=True) if old.input != new.input}
+    for group in uneven.values():
+        name, whole = levelling.level(network, group, ranges.pop(group[0].input))
+        ranges[name] = whole
     network.prune()
     disparities = selecting.disparities(subject.network, observed)
     joined = {
@@ -99,13 +101,31 @@ def draft(subject: Subject, recipe: Recipe) -> Draft:
         for layer in subject.layers
         if disparities.get(layer.input, 1) / ratios.get(layer.name, 1) > selecting.MOST_DISPARITY
     }
-    smoothed = {old.name for old, new in zip(subject.layers, chosen, strict=True) if old.input != new.input}
-    whole = Draft(subject, network, chosen, ranges, channels, smoothed, {}, subject.tables)
-    return whole.without(joined, "since the input joins values of very different scales")
+    everything = Draft(subject, network, chosen, ranges, channels, smoothed, levelled, {}, subject.tables)
+    return everything.without(joined, "since the input joins values of very different scales")
 
 
-def _range(method: str, parameters: Mapping[str, Any], target: Target, tensor: Tensor) -> Range:
-    return choose(tensor, method, bits=target.bits, symmetric=target.symmetric, **parameters)
+def _uneven(subject: Subject, chosen: list[Layer]) -> dict[str, list[Layer]]:
+    """The tensors to level, with their layers."""
+    readers: dict[str, list[Layer]] = {}
+    for layer in chosen:
+        readers.setdefault(layer.input, []).append(layer)
+    return {
+        name: group
+        for name, group in readers.items()
+        if all(layer.takes_bias and layer.channel_axis == group[0].channel_axis for layer in group)
+        and subject.observed[name].quietness < levelling.QUIET
+    }
+
+
+def _ranges(subject: Subject, recipe: Recipe, names: Iterable[str], pooled: set[str]) -> dict[str, Range]:
+    unclipped = {layer.input for layer in subject.layers if not layer.convolves} | pooled
+    options = {"bits": subject.target.bits, "symmetric": subject.target.symmetric, **recipe.parameters}
+    ranges, default = {}, "mse" if subject.has_histograms else "minmax"
+    for name in names:
+        method = recipe.method or ("minmax" if name in unclipped else default)
+        ranges[name] = subject.observed[name].range(partial(choose, method=method, **options))
+    return ranges
 
 
 def _channels(subject: Subject, measured: Mapping[str, Channels]) -> dict[str, Channels]:

@@ -80,13 +80,14 @@ class Network:
                 readers[name].append(OUTSIDE)
         return readers
 
-    def insert(self, new: Node) -> None:
-        """Put a new operation right after the source of its first input, in whichever graph that lies."""
-        source = new.inputs[0]
+    def insert(self, *new: Node) -> None:
+        """Put new operations right after the source of the first one's first input, in whichever graph that lies."""
+        source = new[0].inputs[0]
         for graph in self.graphs():
             found = [at + 1 for at, node in enumerate(graph.nodes) if source in node.outputs]
             if found or source in graph.inputs:
-                graph.nodes.insert(max(found, default=0), new)
+                position = max(found, default=0)
+                graph.nodes[position:position] = new
                 return
 
     def prune(self) -> None:

@@ -26,7 +26,6 @@ class _Reader:
     rounded: set[str]
     """The tensors whose noise reaches it."""
     gains: Floats
-    """For each channel, the share of the reader's output power that a unit of variance there gives."""
     channels: Channels
     peaks: Array | None = None
     """(groups, outputs, inputs): the largest magnitude over the taps."""
@@ -34,7 +33,10 @@ class _Reader:
 
 
 class Noise:
-    """`bounds` holds the region's rounded tensors, and `channels` those that its layers and seams read."""
+    """`bounds` holds the region's rounded tensors, and `channels` those that its layers and seams read.
+
+    `onward` holds the `gains` beyond a seam, where they are known.
+    """
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Noise:
         layers: list[Layer],
         bounds: Mapping[str, Channels],
         channels: Mapping[str, Channels],
+        onward: Mapping[str, Floats],
         target: Target,
     ) -> None:
         self._bounds, self._target = bounds, target
@@ -51,8 +54,8 @@ class Noise:
         self._readers = [_layer(layer, reaching[layer.input], channels[layer.input]) for layer in layers]
         for name in region.exits:
             if known := channels.get(name):
-                gains = np.full(region.count, 1 / (known.variance.sum() or 1))
-                self._readers.append(_Reader(reaching[name], gains, known))
+                even = np.full(region.count, 1 / (known.variance.sum() or 1))
+                self._readers.append(_Reader(reaching[name], onward.get(name, even), known))
 
     @property
     def weight_peaks(self) -> Floats:
@@ -73,6 +76,15 @@ class Noise:
                 powers = (known.variance + _UNCORRECTED * np.square(known.mean)).reshape(groups, -1).sum(1)
                 total += reader.weight * float(np.square(largest).sum(1) @ powers) / self._target.weight_limit**2
         return total / 12
+
+
+def gains(layers: list[Layer], channels: Mapping[str, Channels]) -> dict[str, Floats]:
+    """For each channel of a layer's input, the share of the output's power that a unit of variance there gives."""
+    return {
+        layer.input: _layer(layer, set(), channels[layer.input]).gains
+        for layer in layers
+        if layer.convolves and layer.input in channels and len(channels[layer.input].low) == layer.channels
+    }
 
 
 def span(channels: Channels) -> Range:

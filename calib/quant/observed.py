@@ -65,6 +65,13 @@ class Observed:
             return "NaN or Inf"
         return "nothing but zeros" if self.extremes == (0, 0) else ""
 
+    @property
+    def quietness(self) -> float:
+        """The share of the largest magnitude under which a quarter of the samples stay. Those of zeros do not count."""
+        peaks = np.abs(self.tensors[0].per_sample).max(axis=1)
+        peaks = peaks[peaks > 0]
+        return float(np.quantile(peaks, 0.25) / peaks.max()) if len(peaks) else 1.0
+
     @cached_property
     def moments(self) -> tuple[float, float]:
         """The mean, and the mean square."""

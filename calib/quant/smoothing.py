@@ -12,9 +12,7 @@ import numpy as np
 from calib.core.histogram import Floats
 from calib.core.ranges import Range
 from calib.quant import regions
-from calib.quant.folding import Shapes
 from calib.quant.layers import Layer
-from calib.quant.network import Network
 from calib.quant.noise import Noise, span
 from calib.quant.observed import Channels
 from calib.quant.placing import Placement
@@ -30,46 +28,50 @@ HEADROOM = 1.2
 """Once smoothed, every channel reaches the end of the range, and on new data some of them would pass it."""
 WORTH_FOLDING, WORTH_A_SEAM = 0.95, 0.7
 """The share of the noise that may remain, for a change that is free and for one that adds operations."""
+FAINT = 2e-4
+"""Less noise than this share of a layer's signal is not worth slowing a convolutional network for."""
 
 
 @dataclass
 class Smoother:
-    """Rewrites `network`, and adds the tensors that it makes to `ranges` and `channels`."""
+    """Rewrites the survey's network, and adds the tensors that it makes to `ranges` and `channels`."""
 
-    network: Network
+    survey: Survey
     layers: list[Layer]
     """Those that will be quantized."""
     placement: Placement
-    shapes: Shapes
-    untouched: set[str]
     ranges: dict[str, Range]
     channels: dict[str, Channels]
+    gains: dict[str, Floats]
+    """See `noise.gains`."""
     target: Target
     strength: float
     """The most that is tried."""
+    unshifted: set[str]
+    """Layers whose input must keep its zero."""
     tried: set[str] = field(default_factory=set)
 
     def run(self) -> dict[str, float]:
         """Give, for each layer that was smoothed, the ratio of its largest scale to its least."""
         ratios: dict[str, float] = {}
         seeds = [(layer.input, layer.channel_axis, layer.channels) for layer in self.layers]
-        outputs = {name: None for name in self.placement.readers if name in self.channels}
-        seeds += [(name, 1 - len(self.shapes.get(name, ())), len(self.channels[name].low)) for name in outputs]
-        done, survey = set(self.untouched), Survey(self.network, self.shapes, self.untouched)
+        outputs = [name for name in self.placement.grids if name in self.channels]
+        seeds += [(name, 1 - len(self.survey.shapes.get(name, ())), len(self.channels[name].low)) for name in outputs]
+        done: set[str] = set()
         for name, axis, count in seeds:
-            if axis is None or axis >= 0 or name in done or name not in self.channels:
+            if axis is None or axis >= 0 or name in done or name in self.survey.untouched or name not in self.channels:
                 continue
-            for region in self._regions(survey, name, axis, count):
-                if (scale := self._smooth(survey, region)) is not None:
+            for region in self._regions(name, axis, count):
+                if (scale := self._smooth(region)) is not None:
                     done.update(region.tensors)
                     ratios |= dict.fromkeys((layer.name for layer in region.sinks), float(scale.max() / scale.min()))
-                    survey = Survey(self.network, self.shapes, self.untouched)
+                    self.survey = Survey(self.survey.network, self.survey.shapes, self.survey.untouched)
                     break
             done.add(name)
         return ratios
 
-    def _regions(self, survey: Survey, name: str, axis: int, count: int) -> list[Region]:
-        closed, local = (survey.region(name, axis, count, reach) for reach in (True, False))
+    def _regions(self, name: str, axis: int, count: int) -> list[Region]:
+        closed, local = (self.survey.region(name, axis, count, reach) for reach in (True, False))
         found = []
         # A transformer's residual stream is float, so there is nothing to gain from scaling it.
         needed = name in self.placement.grids or not (closed.entries or closed.exits)
@@ -81,19 +83,22 @@ class Smoother:
         # To scale what is already rounded would only round it again.
         return [region for region in found if self.placement.grids.keys().isdisjoint(region.entries)]
 
-    def _smooth(self, survey: Survey, region: Region) -> Floats | None:
+    def _smooth(self, region: Region) -> Floats | None:
         quantized = {layer.node for layer in self.layers}
         sinks = [layer for layer in region.sinks if layer.node in quantized]
         inputs = {layer.input for layer in sinks}
         if not all(name in self.channels and len(self.channels[name].low) == region.count for name in inputs):
             return None
         rounded = [name for name in region.tensors if name in inputs or self.placement.grids.get(name) == name]
-        bounds = {name: self._bounds(survey, region, name) for name in rounded}
-        noise = Noise(region, sinks, bounds, self.channels, self.target)
-        home = regions.shifter(survey, region) if region.sinks else None
-        seams = any(name not in self.untouched for name in (*region.entries, *region.exits))
+        bounds = {name: self._bounds(region, name) for name in rounded}
+        noise = Noise(region, sinks, bounds, self.channels, self.gains, self.target)
+        home = regions.shifter(self.survey, region) if region.sinks else None
+        seams = any(name not in self.survey.untouched for name in (*region.entries, *region.exits))
         nothing = np.zeros(region.count)
-        best, least = None, noise(nothing, nothing + 1) * (WORTH_A_SEAM if seams else WORTH_FOLDING)
+        plain = noise(nothing, nothing + 1)
+        # Between integer convolutions, a pass over a tensor in float costs as much as a layer does.
+        least = min(plain * WORTH_A_SEAM, plain - FAINT * (region.axis != -1)) if seams else plain * WORTH_FOLDING
+        best = None
         shifts = [(nothing, 1.0)]
         if self._may_shift(region, rounded, home):
             free = home and all(layer.has_free_bias for layer in region.sinks)
@@ -109,10 +114,10 @@ class Smoother:
         if best is None:
             return None
         shift, scale = best[0], best[1] / np.median(best[1])
-        names = regions.rescale(survey, region, scale)
-        self.shapes |= {new: self.shapes[old] for old, new in names.items() if old in self.shapes}
+        names = regions.rescale(self.survey, region, scale)
+        self.survey.shapes |= {new: self.survey.shapes[old] for old, new in names.items() if old in self.survey.shapes}
         if shift.any():
-            names[rounded[0]] = regions.shift(survey, region, home, shift / scale)
+            names[rounded[0]] = regions.shift(self.survey, region, home, shift / scale)
         self.ranges |= {names[name]: span(each.mapped(shift, scale)) for name, each in bounds.items()}
         self.channels |= {names[name]: self.channels[name].mapped(shift, scale) for name in inputs}
         return np.asarray(scale)
@@ -120,13 +125,13 @@ class Smoother:
     def _may_shift(self, region: Region, rounded: list[str], home: object) -> bool:
         if len(rounded) != 1 or {layer.input for layer in region.sinks} != set(rounded):
             return False
-        exact = all(layer.takes_bias and not layer.pads for layer in region.sinks)
+        exact = all(layer.takes_bias and not layer.pads and layer.name not in self.unshifted for layer in region.sinks)
         return exact and (home is not None or rounded[0] not in self.placement.grids)
 
-    def _bounds(self, survey: Survey, region: Region, name: str) -> Channels:
+    def _bounds(self, region: Region, name: str) -> Channels:
         """How far each channel must reach, on data that was not recorded too."""
         low, high = self.ranges[name]
-        readers = survey.readers[name]
+        readers = self.survey.readers[name]
         pooled = len(readers) == 1 and readers[0].operator == "MaxPool"
         known = self.channels.get(name) or (self.channels.get(readers[0].outputs[0]) if pooled else None)
         if known is None or len(known.low) != region.count:

@@ -25,6 +25,8 @@ class Quantization:
     share: float
     """Of all layers' weights, by size, that those hold."""
     smoothed: list[str]
+    levelled: list[str]
+    """Those whose input is divided by its own peak."""
     stored: dict[str, str]
     """Embedding tables and recurrent layers, whose weights alone are quantized, with their operators."""
     floats: dict[str, list[str]]
@@ -40,6 +42,10 @@ class Quantization:
         if self.layers:
             count, smoothed = _counted(len(self.layers), "layer"), len(self.smoothed)
             lines.append(f"Quantized {count}, with {self.share:.1%} of all layers' weights; smoothed {smoothed:,}.")
+        if self.levelled:
+            lines.append(
+                f"Samples differ widely in loudness, so each is scaled to its peak for {_listed(self.levelled)}."
+            )
         if self.stored:
             names = _listed([f"{name} ({operator})" for name, operator in self.stored.items()])
             lines.append(f"Stored in int8, but computed in float: the weights of {names}.")
@@ -57,6 +63,10 @@ def summarize(draft: Draft, files: list[Path], notes: list[str], outcome: Outcom
     """Describe a draft that was written to `files`."""
     subject, target = draft.subject, draft.subject.target
     producers = subject.network.producers()
+
+    def labels(names: set[str]) -> list[str]:
+        return [selecting.label(layer.node) for layer in draft.layers if layer.name in names]
+
     weights = "int8 weights per channel" + (", in 7 bits so that sums cannot saturate" if target.reduced else "")
     sizes = [
         sum(f.stat().st_size for f in {f.resolve() for f in each}) for each in (files, subject.network.model.files)
@@ -67,9 +77,10 @@ def summarize(draft: Draft, files: list[Path], notes: list[str], outcome: Outcom
         sizes[1],
         target.title,
         f"{'symmetric ' * target.symmetric}{target.activations} activations, {weights}",
-        [selecting.label(layer.node) for layer in draft.layers],
+        labels({layer.name for layer in draft.layers}),
         sum(layer.weight.size for layer in draft.layers) / (subject.total or 1),
-        [selecting.label(layer.node) for layer in draft.layers if layer.name in draft.smoothed],
+        labels(draft.smoothed),
+        labels(draft.levelled),
         {selecting.label(node): node.operator for name, node in producers.items() if name in draft.tables},
         _floats(draft),
         [*subject.notes, *notes],
