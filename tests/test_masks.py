@@ -81,7 +81,17 @@ def test_a_mask_outweighs_masked_scores_that_dwarf_the_others(save):
     assert not softmax_errors(path, calib.record(path, case.samples), case.samples)[..., 6:].any()
 
 
-def test_a_mask_that_calibration_never_used_still_works(save):
+@pytest.mark.parametrize("way", WAYS)
+def test_a_mask_that_calibration_never_used_still_works(save, way):
+    model, feeds = attention(way)
+    # Real scores near the least of all, which a masked one that was clipped to that would rival.
+    feeds = [{**feed, "x": feed["x"] / 10} for feed in feeds]
+    path = save(model)
+    stats = calib.record(path, [{**feed, "keep": np.ones_like(KEEP)} for feed in feeds])
+    assert not softmax_errors(path, stats, feeds, ["MatMul", "Add", "Softmax", "Sub", "Div"])[..., 6:].any()
+
+
+def test_a_mask_that_was_never_used_survives_its_multiplication(save):
     model, feeds = attention("from ones and zeros")
     path = save(model)
     stats = calib.record(path, [{**feed, "keep": np.ones_like(KEEP)} for feed in feeds])

@@ -75,14 +75,31 @@ def real_values(tensor: Tensor) -> RealValues:
 def reach(real: RealValues, chosen: Range) -> Range:
     """Extend the range chosen for the real values, so that fill clipped to it still vanishes in the Softmax."""
     tensor, (low, high) = real.tensor, chosen
-    # Samples without padding leave a mask at zero, and a range of no width would switch it off.
-    idle = tensor.info.mask_role == "mask" and tensor.min == tensor.max == 0 and not tensor.info.constant
-    if not real.fill and not idle:
+    if _is_idle(tensor.dump, tensor.row):
+        # A range of no width would switch it off, and nothing shows whether it is added or subtracted.
+        depth = 1.0 if _is_indicator(tensor) else _depth(tensor)
+        return -depth, depth
+    if not real.fill and not _awaits_fill(tensor.dump, tensor.row):
         return chosen
-    if idle and _is_indicator(tensor):
-        return -1.0, 1.0
     depth = _depth(tensor)
     return (low, (real.max or 0.0) + depth) if real.fill > 0 else ((real.min or 0.0) - depth, high)
+
+
+def _is_idle(dump: Dump, row: int) -> bool:
+    """Whether it is a mask that stayed at zero, as samples without padding leave it."""
+    info, totals = dump.catalog.tensors[row], dump.totals
+    return bool(info.mask_role) and not (info.constant or totals.extremes[row].any() or totals.counts[row, 2])
+
+
+def _awaits_fill(dump: Dump, row: int) -> bool:
+    """Whether these are scores that a mask has joined, though it may have masked nothing in calibration."""
+    infos = dump.catalog.tensors
+    if infos[row].mask_role != "scores":
+        return False
+    behind = takewhile(lambda earlier: "Softmax" not in infos[earlier].operator, range(row, -1, -1))
+    joins = {infos[earlier].operator for earlier in behind if infos[earlier].mask_role == "scores"}
+    added = not joins.isdisjoint(("Add", "Sub", "Sum"))
+    return "Where" in joins or (added and any(_is_idle(dump, mask) for mask in dump.catalog.masked if mask < row))
 
 
 def _is_indicator(tensor: Tensor) -> bool:
@@ -91,8 +108,8 @@ def _is_indicator(tensor: Tensor) -> bool:
     return any(info.mask_role and info.operator == "Mul" and not info.constant for info in ahead)
 
 
-def _has_fill(dump: Dump, row: int) -> bool:
-    return bool(dump.totals.extremes[row, 0] <= MASK_FLOOR or dump.totals.counts[row, 2])
+def _takes_fill(dump: Dump, row: int) -> bool:
+    return bool(dump.totals.extremes[row, 0] <= MASK_FLOOR or dump.totals.counts[row, 2]) or _awaits_fill(dump, row)
 
 
 def _gap(magnitudes: Floats) -> float:
@@ -118,7 +135,7 @@ def _depth(tensor: Tensor) -> float:
         scaled = [
             spans[later]
             for later in ahead
-            if later in spans and infos[later].operator in ("Mul", "Div") and _has_fill(dump, later)
+            if later in spans and infos[later].operator in ("Mul", "Div") and _takes_fill(dump, later)
         ]
         return MARGIN * max(1.0, spans[row] / scaled[-1] if scaled else 1.0)
 
