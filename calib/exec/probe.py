@@ -148,4 +148,6 @@ def _values(seed: int, spec: InputSpec, shape: tuple[int, ...]) -> NDArray[Any]:
         values = draws & np.uint64(1)
         values[: FEW if len(values) <= FEW else 1] = 1
         return values.astype(spec.dtype).reshape(shape)
-    return (draws.astype(np.float32) / (1 << 22) - 2).astype(spec.dtype).reshape(shape)
+    # A lone number is likely a speed or a scale, and one near 0 could make a tensor huge.
+    values = draws.astype(np.float32) / (1 << 22) - 2 if len(draws) > 1 else draws.astype(np.float32) / (1 << 24) + 1
+    return values.astype(spec.dtype).reshape(shape)
