@@ -91,8 +91,8 @@ def draft(subject: Subject, recipe: Recipe) -> Draft:
         survey = Survey(network, dict(subject.shapes), pooled | few)
         ratios = Smoother(survey, chosen, placement, ranges, channels, gains, target, recipe.strength, levelled).run()
     smoothed = {old.name for old, new in zip(subject.layers, chosen, strict=True) if old.input != new.input}
-    for group in uneven.values():
-        name, whole = levelling.level(network, group, ranges.pop(group[0].input))
+    for source, group in layers.by_input([layer for layer in chosen if layer.name in levelled]).items():
+        name, whole = levelling.level(network, group, ranges.pop(source))
         ranges[name] = whole
     network.prune()
     disparities = selecting.disparities(subject.network, observed)
@@ -107,12 +107,9 @@ def draft(subject: Subject, recipe: Recipe) -> Draft:
 
 def _uneven(subject: Subject, chosen: list[Layer]) -> dict[str, list[Layer]]:
     """The tensors to level, with their layers."""
-    readers: dict[str, list[Layer]] = {}
-    for layer in chosen:
-        readers.setdefault(layer.input, []).append(layer)
     return {
         name: group
-        for name, group in readers.items()
+        for name, group in layers.by_input(chosen).items()
         if all(layer.takes_bias and layer.channel_axis == group[0].channel_axis for layer in group)
         and subject.observed[name].quietness < levelling.QUIET
     }

@@ -14,6 +14,7 @@ from calib.core.ranges import Range
 from calib.exec.graph import Graph, Node
 from calib.quant import layers, placing, rounding, tables
 from calib.quant.drafting import Draft
+from calib.quant.layers import Layer
 from calib.quant.network import Array, Network, operation, peaks
 from calib.quant.targets import Target
 
@@ -52,10 +53,21 @@ def write(draft: Draft) -> Network:
         name = node.inputs[position]
         request.add(_STAND_IN, [name], [(node, position, 0)])
         request.fix_scales(name, axis, rounding.steps(peaks(network.weights[name], axis), 127))
+    for layer in chosen:
+        if layer.node.operator == "MatMul" and layer.name in draft.subject.fusable and not target.fuses_outputs:
+            _subtract_bias(layer)
     _join(network, request, request.quantize(target, ranges))
     tables.look_up_first(network)
     network.prune()
     return network
+
+
+def _subtract_bias(layer: Layer) -> None:
+    """ONNX Runtime would merge a MatMul and its Add into a Gemm with a float bias, and then run that in float."""
+    if found := layer.bias_adder():
+        node, bias = found[0], found[0].inputs[found[1]]
+        negated = layer.network.add_weight(f"{bias}_negated", -layer.network.weights[bias])
+        node.operator, node.inputs = "Sub", [layer.node.outputs[0], negated]
 
 
 class _Request:

@@ -159,6 +159,14 @@ def by_weight(layers: list[Layer]) -> list[list[Layer]]:
     return list(groups.values())
 
 
+def by_input(layers: list[Layer]) -> dict[str, list[Layer]]:
+    """Those that read one tensor, under its name."""
+    groups: dict[str, list[Layer]] = {}
+    for layer in layers:
+        groups.setdefault(layer.input, []).append(layer)
+    return groups
+
+
 def own_weights(network: Network, layers: list[Layer]) -> None:
     """Leave weights shared only between those of `layers` that use them in the same way."""
     readers = network.readers()

@@ -120,5 +120,5 @@ def observe(network: Network, index: Index, match: Match) -> dict[str, Observed]
     def all_of(name: str) -> list[Tensor]:
         return [*recorded.get(name, []), *(t for other in network.origins.get(name, []) for t in all_of(other))]
 
-    names = {*network.main.inputs, *network.producers()}
+    names = {*network.producers(), *(name for graph in network.graphs() for name in graph.inputs)}
     return {name: Observed(list(dict.fromkeys(tensors))) for name in names if (tensors := all_of(name))}

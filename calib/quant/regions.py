@@ -7,6 +7,8 @@ it there is a *seam*, at which a Mul is added.
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from calib.core.histogram import Floats
 from calib.exec.graph import Node
 from calib.quant import fusing, layers
@@ -65,9 +67,10 @@ class Survey:
                     joined += [layer.input for layer in sharing]
                 elif closed and tensor in self._passed(reader, region):
                     joined.append(reader.outputs[0])
-                elif tensor not in (*region.entries, *region.exits):
-                    region.exits.append(tensor)
             region.tensors += [each for each in dict.fromkeys(joined) if each not in region.tensors]
+        inside = {*region.passing, *(layer.node for layer in region.sinks)}
+        left = [tensor for tensor in region.tensors if not inside.issuperset(self.readers[tensor])]
+        region.exits = [tensor for tensor in left if tensor not in region.entries]
         order = {node: position for position, node in enumerate(self.network.main.walk())}
         region.passing.sort(key=order.__getitem__)
         return region
@@ -93,13 +96,14 @@ class Survey:
             return alone and layer.takes_bias and layer.channel_axis == region.axis
         if node.operator in _NORMALIZING or node.operator == "Mul":
             constants = [name for name in node.inputs if name in self.network.weights]
-            # A scalar factor is often part of an activation function, which the runtime would no longer recognize.
-            whole = all(self._is_vector(n, region) and self.network.weights[n].size > 1 for n in constants)
+            whole = all(self._is_vector(name, region) for name in constants)
             return whole and len(constants) == len(node.reads) - 1 and not any(node.outputs[1:])
         return False
 
     def _is_vector(self, name: str, region: Region) -> bool:
-        return fusing.channel_vector(self.network.weights.get(name), region.count, region.axis) is not None
+        """A scalar does not count: it is often part of an activation function that the runtime must recognize."""
+        weight = self.network.weights.get(name, np.zeros(0))
+        return weight.size > 1 and fusing.channel_vector(weight, region.count, region.axis) is not None
 
     def _has_channels(self, name: str, region: Region) -> bool:
         layer = self.layers.get(self.producers.get(name, OUTSIDE))

@@ -27,7 +27,7 @@ class Subject:
     layers: list[Layer]
     """Those that can be quantized."""
     tables: set[str]
-    """The outputs of the operations whose weights are only stored as integers."""
+    """An output of each operation whose weights are only stored as integers."""
     refused: dict[Node, str]
     """Why each other operation that has weights stays in float."""
     total: int
@@ -40,6 +40,17 @@ class Subject:
     def has_histograms(self) -> bool:
         """And per-channel ranges, which a dump holds or lacks with them."""
         return not any(known.tensors[0].dump.minmax_only for known in self.observed.values())
+
+    @cached_property
+    def fusable(self) -> set[str]:
+        """The layers whose input a runtime may see as a matrix: all but those with more axes and an open size."""
+
+        def is_open(name: str) -> bool:
+            return not all(isinstance(size, int) for size in self.shapes.get(name, ()))
+
+        varies = any(map(is_open, self.network.main.inputs))
+        spared = {name for name, shape in self.shapes.items() if varies and len(shape) > 2 and is_open(name)}
+        return {layer.name for layer in self.layers if layer.input not in spared}
 
     @cached_property
     def usable(self) -> set[str]:
@@ -66,7 +77,7 @@ def study(
     refused |= _unreachable(network, set(nodes))
     kept = [layer for layer in found if layer.node not in refused]
     layers.own_weights(network, kept)
-    kept_tables = {node.outputs[0] for node in stored if node not in refused}
+    kept_tables = {max(node.outputs) for node in stored if node not in refused}
     refused = {node: refused[node] for node in network.main.walk() if node in refused}
     total = sum(layer.weight.size for layer in found)
     shapes = folding.shapes(network)

@@ -31,7 +31,7 @@ def prepare(network: Network, outputs: Container[str]) -> list[Stored]:
     stored: list[Stored] = []
     owned: dict[str, tuple[str, str]] = {}
     for node in find(network):
-        for position in _positions(network, node) if node.outputs[0] in outputs else ():
+        for position in _positions(network, node) if any(name in outputs for name in node.outputs) else ():
             name = node.inputs[position]
             if name not in owned:
                 weight, sizes = network.weights[name], ""
