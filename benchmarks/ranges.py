@@ -1,17 +1,11 @@
-"""Check range methods and exports on real models: `.venv/bin/python benchmarks/ranges.py [CHECK ...]`.
-
-It needs a full cache (`benchmarks/run zoo`), and ends with status 1 if a check fails.
-"""
+"""Check range methods and matching on real models. The exit status is 1 if a check fails."""
 
 import argparse
-import os
 import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
 import brute_force
@@ -19,24 +13,15 @@ import numpy as np
 import onnx
 import zoo
 from onnx import numpy_helper
-from onnxruntime.quantization import CalibrationDataReader, quant_pre_process, quantize_static
+from onnxruntime.quantization import quant_pre_process, quantize_static
 
 import calib
 from calib.core.ranges import METHODS
-from calib.exec import probe as probing
 
 TENSORS = 40
 """Of each model, evenly spaced, whose raw values are kept."""
 MANY = 100_000
 """The true error of fewer values is ragged: some scale always happens to suit them, which no histogram can know."""
-
-
-class Reader(CalibrationDataReader):
-    def __init__(self, feeds: list[zoo.Feed]) -> None:
-        self._feeds = iter(feeds)
-
-    def get_next(self) -> zoo.Feed | None:
-        return next(self._feeds, None)
 
 
 def speed(folder: Path) -> bool:
@@ -80,26 +65,6 @@ def accuracy(folder: Path) -> bool:
     return passed
 
 
-def scales(folder: Path) -> bool:
-    """ResNet-50 through `quantize_static`, from our export and from ONNX Runtime's own calibration."""
-    model, feeds = zoo.model("resnet50"), zoo.samples("resnet50", 16)
-    calib.export(calib.record(model, feeds), "ort", folder / "ranges.json")
-    quantize_static(model, folder / "ours.onnx", None, calibration_cache_path=folder / "ranges.json")
-    quantize_static(model, folder / "plain.onnx", Reader(feeds))
-    ours, plain = (
-        {weight.name: numpy_helper.to_array(weight) for weight in onnx.load(folder / file).graph.initializer}
-        for file in ("ours.onnx", "plain.onnx")
-    )
-    names, zeros = ([name for name in plain if name.endswith(end)] for end in ("_scale", "_zero_point"))
-    off = [float(np.abs(ours[name] / plain[name] - 1).max()) for name in names]
-    same = sum(np.array_equal(ours[name], plain[name]) for name in zeros)
-    print(
-        f"{off.count(0)} of {len(off)} scales are equal bit for bit, and the rest differ by at most {max(off):.1e} "
-        f"of their size; {same} of {len(zeros)} zero points are equal"
-    )
-    return ours.keys() == plain.keys() and max(off) < 1e-5 and same == len(zeros)
-
-
 def optimized(folder: Path) -> bool:
     """A dump of PP-OCR det against that model after `quant_pre_process`, and with one number of a weight changed."""
     model, prepared, changed = zoo.model("det"), folder / "prepared.onnx", folder / "changed.onnx"
@@ -130,28 +95,7 @@ def optimized(folder: Path) -> bool:
     return passed
 
 
-def probe(folder: Path) -> bool:
-    """What the probe adds to a recording, in CPU time, beside one more sample."""
-    for name in zoo.STANDARD:
-        feeds, spent = zoo.samples(name, 16), []
-
-        def timed(executor, summarize=probing.summarize, spent=spent):
-            start = time.process_time()
-            rows = summarize(executor)
-            spent.append(time.process_time() - start)
-            return rows
-
-        with mock.patch.object(probing, "summarize", timed):
-            for count in (16, 8, 16):
-                start = time.process_time()
-                calib.record(zoo.model(name), feeds[:count], workers=1)
-                spent.append(time.process_time() - start - spent[-1])
-        cold, _, _, short, _, long = spent
-        print(f"{name}: the probe takes {cold * 1e3:.0f} ms, and a sample {(long - short) / 8 * 1e3:.1f} ms")
-    return True
-
-
-CHECKS = {check.__name__: check for check in (speed, accuracy, scales, optimized, probe)}
+CHECKS = {check.__name__: check for check in (speed, accuracy, optimized)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -50,6 +50,5 @@ def dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: Datas
 
     versions = {module.__name__: module.__version__ for module in (np, onnx, onnxruntime, numba, h5py)}
     versions["calib"] = version("onnx-calib")
-    return Dump(
-        executor.plan.catalog, totals, samples, [dataset], executor.options(), versions, probe.summarize(executor)
-    )
+    plan = executor.plan
+    return Dump(plan.catalog, totals, samples, [dataset], executor.options(), versions, probe.summarize(plan))

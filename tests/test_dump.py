@@ -77,3 +77,9 @@ print(sorted({{"onnx", "onnxruntime", "numba"}} & set(sys.modules)))"""
 def test_an_unknown_provider_lists_the_others(example_model):
     with pytest.raises(calib.CalibError, match=r"available are .*CPUExecutionProvider"):
         calib.record(example_model, feeds(rand(1)), providers=["QuantumExecutionProvider"])
+
+
+def test_a_later_recording_loads_its_kernels_without_the_compiler(example_model, example_data, example_dump):
+    script = "import sys, calib; print(calib.record(*sys.argv[1:]).samples, 'numba.np.linalg' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script, example_model, example_data], capture_output=True, text=True)
+    assert result.stdout.split() == ["256", "False"], result.stderr

@@ -85,7 +85,7 @@ def test_a_resumed_run_has_the_same_probe(save, stats, tmp_path):
 
 
 def test_a_renamed_model_gets_the_ranges_under_its_names(save, stats, tmp_path, monkeypatch):
-    monkeypatch.setattr(probe, "summarize_model", None)
+    monkeypatch.setattr(probe, "summarize", None)
     path = save(onnx.compose.add_prefix(network(), "new/"), external=True)
     calib.export(stats, "quark", tmp_path / "out.json", for_model=path, overrides={"new/y": (0, 9)})
     wanted = {f"new/{t.name}": [[t.min], [t.max]] for t in stats} | {"new/y": [[0], [9]]}

@@ -4,8 +4,7 @@ A histogram has 65,536 bins, of which few are used, so it is kept as pages: one 
 a pool on first use. Floats are compared as integers, since only then does the compiler vectorize min and max.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 import numpy as np
@@ -13,9 +12,11 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from calib.core.catalog import MASK_FLOOR
+from calib.exec.compiling import compiled, inlined
 
 Array = NDArray[Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Pointer = Any
+"""The address of a tensor's elements, which is indexed as an array is."""
 
 PAGE, PAGES = 128, 512
 """Bins in a page, and pages in a histogram."""
@@ -32,43 +33,33 @@ LAST_AXIS = -128
 """In place of an axis: cut the flat array into rows, whatever its shape."""
 
 _HEADER = object.__basicsize__ // 8
-_NDARRAY_FIELDS = _HEADER + 3
 _INF = 0x7F800000
 _FLOOR_KEY = int(np.float32(MASK_FLOOR).view(np.int32)) ^ 0x7FFFFFFF
 _LARGEST = float(np.finfo(np.float32).max)
 i32, u64 = np.int32, np.uint64
 
 
-def _compiled(function: Function) -> Function:
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
-
-
-def _inner(function: Function) -> Function:
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
-
-
 @intrinsic  # type: ignore[untyped-decorator]
-def _pointer(context: Any, address: Any) -> Any:
+def _pointer(context: Any, address: Any, dtype: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
-    return numba.types.voidptr(address), emit
+    return numba.types.CPointer(dtype.instance_type)(address, dtype), emit
 
 
-@_inner
+@inlined
 def _key(bits: Any) -> Any:
     """An integer that sorts as the float32 with these bits does, with NaN beyond Inf. It is its own inverse."""
     return i32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
-@_inner
+@inlined
 def _value(key: Any, low: float, high: float) -> float:
     value = np.float64(i32(_key(key)).view(np.float32))
     return low if value < low else high if value > high else value
 
 
-@_inner
+@inlined
 def _widen(extremes: Array, at: int, least: float, greatest: float) -> None:
     """NaN stands for no value yet. Adding 0 turns -0 into +0."""
     if not least >= extremes[at, 0]:
@@ -77,8 +68,8 @@ def _widen(extremes: Array, at: int, least: float, greatest: float) -> None:
         extremes[at, 1] = greatest + 0.0
 
 
-@_inner
-def _span(bits: Array, start: Any, stop: Any) -> tuple[Any, Any]:
+@inlined
+def _span(bits: Pointer, start: Any, stop: Any) -> tuple[Any, Any]:
     least, greatest = i32(0x7FFFFFFF), i32(-0x80000000)
     for i in range(u64(start), u64(stop)):
         key = _key(bits[i])
@@ -87,11 +78,11 @@ def _span(bits: Array, start: Any, stop: Any) -> tuple[Any, Any]:
     return least, greatest
 
 
-@_inner
-def _above(bits: Array, floor: Any) -> tuple[Any, Any]:
+@inlined
+def _above(bits: Pointer, size: int, floor: Any) -> tuple[Any, Any]:
     """The least key above `floor`, and how many are."""
     least, count = i32(_INF), u64(0)
-    for i in range(len(bits)):
+    for i in range(size):
         key = _key(bits[i])
         count += u64(key > i32(floor))
         key = key if key > i32(floor) else i32(_INF)
@@ -99,13 +90,13 @@ def _above(bits: Array, floor: Any) -> tuple[Any, Any]:
     return least, count
 
 
-@_inner
-def _span_and_count(bits: Array, halves: Array, stop: Any, lanes: Array) -> tuple[Any, Any]:
+@inlined
+def _span_and_count(bits: Pointer, halves: Pointer, size: int, stop: Any, lanes: Array) -> tuple[Any, Any]:
     """Give the extreme keys, and count the elements before `stop` in the lanes.
 
     Counting is slow enough to hide the wait for memory, and leaves each block in the cache for the extremes.
     """
-    least, greatest = _span(bits, stop, len(bits))
+    least, greatest = _span(bits, stop, size)
     for start in range(0, stop, BLOCK):
         end = start + BLOCK if start + BLOCK < stop else stop
         for i in range(u64(start // LANES), u64(end // LANES)):
@@ -116,12 +107,13 @@ def _span_and_count(bits: Array, halves: Array, stop: Any, lanes: Array) -> tupl
     return least, greatest
 
 
-@_inner
-def _channel_spans(bits: Array, inner: int, first: int, count: int, step: int, least: Array, greatest: Array) -> None:
+@inlined
+def _channel_spans(bits: Pointer, size: int, inner: int, first: int, count: int, step: int, keys: Array) -> None:
     """The keys of `count` channels from `first` on, where the channels repeat every `step` elements."""
+    least, greatest = keys[0], keys[1]
     for channel in range(count):
         least[channel], greatest[channel] = 0x7FFFFFFF, -0x80000000
-    for start in range(first * inner, len(bits), step):
+    for start in range(first * inner, size, step):
         if inner == 1:
             for channel in range(count):
                 key, low, high = _key(bits[u64(start + channel)]), least[channel], greatest[channel]
@@ -134,7 +126,7 @@ def _channel_spans(bits: Array, inner: int, first: int, count: int, step: int, l
                 greatest[channel] = high if high > greatest[channel] else greatest[channel]
 
 
-@_inner
+@inlined
 def _page(table: Array, owners: Array, entry: Any) -> Any:
     """Where the pool holds the page of an entry of the table. `owners[0]` counts the pages in use."""
     page = table[entry]
@@ -145,12 +137,12 @@ def _page(table: Array, owners: Array, entry: Any) -> Any:
     return u64(page) * u64(PAGE)
 
 
-@_inner
+@inlined
 def _count(table: Array, owners: Array, pool: Array, tap: Any, bin_: Any) -> None:
     pool[_page(table, owners, u64(tap * PAGES + (bin_ >> 7))) + u64(bin_ & 127)] += u64(1)
 
 
-@_inner
+@inlined
 def _drain(waiting: Any, exponent: int, tap: Any, table: Array, owners: Array, pool: Array, lanes: Array) -> None:
     """Move the `waiting` elements in the lanes to a tap's pages. None has an exponent above `exponent`."""
     # Zero's pages first, then downwards from the largest value, until every element is found.
@@ -172,21 +164,21 @@ def _drain(waiting: Any, exponent: int, tap: Any, table: Array, owners: Array, p
                 lanes[start + i] = 0
 
 
-@_inner
-def _inner_size(dims: Array, size: int, axis: int, count: int) -> int:
+@inlined
+def _inner_size(dims: Pointer, rank: Any, size: int, axis: int, count: int) -> int:
     """The elements in one run of a channel; 0 if the tensor lacks these channels, as when their branch is not taken."""
     if count == 0 or axis == LAST_AXIS:
         return 1 if count and size % count == 0 else 0
-    axis += len(dims) if axis < 0 else 0
-    if not 0 <= axis < len(dims) or dims[axis] != count:
+    axis += rank if axis < 0 else 0
+    if not 0 <= axis < rank or dims[axis] != count:
         return 0
     inner = 1
-    for later in range(axis + 1, len(dims)):
+    for later in range(axis + 1, rank):
         inner *= dims[later]
     return inner
 
 
-@_compiled
+@compiled
 def reduce(
     objects: Array,
     taps: Array,
@@ -215,31 +207,30 @@ def reduce(
     for position in range(start, len(objects)):
         if binned and owners[0] + PAGES >= len(owners):
             return position
-        fields = numba.carray(_pointer(objects[position]), _NDARRAY_FIELDS, np.int64)
+        fields = _pointer(objects[position], np.int64)
         if fields[_HEADER - 1] != ndarray:
             continue
-        data, tap = _pointer(fields[_HEADER]), np.int64(taps[position])
-        dims = numba.carray(_pointer(fields[_HEADER + 2]), np.int64(i32(fields[_HEADER + 1])), np.int64)
+        data, tap = fields[_HEADER], np.int64(taps[position])
+        rank, dims = np.int64(i32(fields[_HEADER + 1])), _pointer(fields[_HEADER + 2], np.int64)
         size = 1
-        for axis in range(len(dims)):
+        for axis in range(rank):
             size *= dims[axis]
         if size == 0:
             continue
-        bits = numba.carray(data, size, i32)
-        singles, doubles = numba.carray(data, size, np.float32), numba.carray(data, size, np.float64)
-        halves = numba.carray(data, 2 * size, np.uint16)
+        bits, halves = _pointer(data, i32), _pointer(data, np.uint16)
+        singles, doubles = _pointer(data, np.float32), _pointer(data, np.float64)
         in_lanes = size - size % LANES if binned and not wide and size >= DIRECT_LIMIT else 0
-        least, greatest = _span_and_count(bits, halves, in_lanes, lanes)
+        least, greatest = _span_and_count(bits, halves, size, in_lanes, lanes)
         top, bottom = _key(greatest) >> 23 & 255, _key(least) >> 23 & 255
         no_nan = not wide and least >= ~_INF and greatest <= _INF
         finite = u64(size)
         if no_nan and least == ~_INF:  # A mask's fill, which is too common for the slow path.
-            least, finite = _above(bits, least)
+            least, finite = _above(bits, size, least)
 
         for view in range(first_view[tap], first_view[tap + 1]):
             row, low, high = views[view, ROW], bounds[view, 0], bounds[view, 1]
             offset, count = views[view, CHANNEL_START], views[view, CHANNEL_COUNT]
-            inner = _inner_size(dims, size, views[view, AXIS], count)
+            inner = _inner_size(dims, rank, size, views[view, AXIS], count)
             if no_nan and greatest < _INF and (finite == size or (finite and not inner and low == -np.inf)):
                 counts[row, 0] += finite
                 counts[row, 2] += u64(size) - finite
@@ -248,13 +239,13 @@ def reduce(
                 unmasked = _value(least, low, high)
                 _widen(sample, row, unmasked, _value(greatest, low, high))
                 if views[view, MASKED] and unmasked <= MASK_FLOOR:
-                    key, _ = _above(bits, _FLOOR_KEY)
+                    key, _ = _above(bits, size, _FLOOR_KEY)
                     unmasked = _value(key, low, high) if key != _INF else MASK_FLOOR
                 if unmasked > MASK_FLOOR and not unmasked >= sample[row, 2]:
                     sample[row, 2] = unmasked + 0.0
                 for first in range(0, count if inner else 0, keys.shape[1]):
                     some = count - first if count - first < keys.shape[1] else keys.shape[1]
-                    _channel_spans(bits, inner, first, some, count * inner, keys[0], keys[1])
+                    _channel_spans(bits, size, inner, first, some, count * inner, keys)
                     for c in range(some):
                         _widen(
                             channels, offset + first + c, _value(keys[0, c], low, high), _value(keys[1, c], low, high)
@@ -292,7 +283,7 @@ def reduce(
     return len(objects)
 
 
-@_compiled
+@compiled
 def move_pages(owners: Array, pool: Array, into_table: Array, into_owners: Array, into_pool: Array) -> None:
     """Add one pool's counts to another, which must have room, and leave zeros."""
     for page in range(1, owners[0] + 1):

@@ -87,7 +87,7 @@ class _File:
 
     @cached_property
     def probe(self) -> Floats:
-        return probe.summarize_model(self.plan, 0)
+        return probe.summarize(self.plan)
 
 
 def _pair(file: _File, recorded: list[Tensor], kept: Floats | None) -> Pairs:

@@ -12,6 +12,7 @@ import numpy as np
 
 from calib.core.catalog import Catalog, ModelInfo
 from calib.core.dataset import Feed, InputSpec
+from calib.core.histogram import Floats
 from calib.exec import elements, indexing
 from calib.exec.analysis import Analysis, analyse
 from calib.exec.graph import Index
@@ -58,6 +59,8 @@ class Plan:
         self.layout = Layout(targets, len(self.tap_rows), not options.minmax_only)
         self.constants: dict[Program, Any] = {}
         """What observers have worked out once from each program's constants."""
+        self.probe: Floats | None = None
+        """What `probe.summarize` gave."""
         self.lock = threading.RLock()
         self._programs: dict[tuple[int, frozenset[str]], Program] = {}
 

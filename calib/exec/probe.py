@@ -6,9 +6,9 @@ The input depends on nothing but the types and shapes that the model declares, s
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,7 +17,7 @@ from calib.core.errors import CalibError
 from calib.core.histogram import Floats
 from calib.exec import lineage
 from calib.exec.analysis import Analysis
-from calib.exec.executor import Executor
+from calib.exec.compiling import compiled
 from calib.exec.observers import tapped_arrays
 from calib.exec.plan import Plan
 from calib.exec.program import Program
@@ -38,12 +38,14 @@ _Part = tuple[int, float, float, float, float]
 """The count, min, max, sum and sum of squares of some finite values."""
 
 
-def summarize(executor: Executor) -> Floats:
-    """`Dump.probe` for the executor's models. Each runs alone, on the sessions that recorded it, and past no hook."""
-    return np.concatenate([summarize_model(executor.plan, model) for model in range(len(executor.plan.analyses))])
+def summarize(plan: Plan) -> Floats:
+    """`Dump.probe` for a plan's models, worked out once. Each runs alone, and past no hook."""
+    if plan.probe is None:
+        plan.probe = np.concatenate([_summarize_model(plan, model) for model in range(len(plan.analyses))])
+    return plan.probe
 
 
-def summarize_model(plan: Plan, model: int) -> Floats:
+def _summarize_model(plan: Plan, model: int) -> Floats:
     """A row for each of one model's tensors. Its values are NaN if it is a constant, or if no input reached it."""
     analysis = plan.analyses[model]
     rows = np.full((len(analysis.tensors), len(COLUMNS)), np.nan)
@@ -107,7 +109,7 @@ def _part(values: NDArray[Any], extremes: tuple[float, float], low: float, high:
     return len(values), least, greatest, total, squares
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "nnan", "nsz"})  # type: ignore[untyped-decorator]
+@partial(compiled, fastmath={"reassoc", "nnan", "nsz"})
 def _sums(values: NDArray[Any], low: float, high: float) -> tuple[float, float]:
     total = squares = 0.0
     for i in range(len(values)):

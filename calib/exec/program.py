@@ -44,6 +44,9 @@ class Program:
         observer.enter(self)
         observer.observe(self._input_taps, [values[value] for value in self._tapped_inputs])
         steps = self.scheduler.schedule(values).steps
+        for step, _ in steps:  # Threads that start together share out the opening.
+            if isinstance(step.work, Segment):
+                step.work.open(wait=False)
         values.update(self._host_constants)
         for (work, outputs, taps, kept), dead in steps:
             results = work.run(values) if isinstance(work, Segment) else self._control(work, outputs, values, observer)

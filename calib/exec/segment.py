@@ -30,12 +30,18 @@ class Segment:
         self._session: Any = None
         self._lock = threading.Lock()
 
-    def run(self, values: Mapping[str, Any]) -> list[Any]:
-        """The arrays of `outputs`. Safe across threads."""
-        if self._session is None:
-            with self._lock:
+    def open(self, wait: bool = True) -> None:
+        """Open the session, unless that is done, or another thread is at it and we are not to `wait`."""
+        if self._session is None and self._lock.acquire(wait):
+            try:
                 if self._session is None:
                     self._session = self.runtime.open(self.analysis.index.model, self._write(), self.optimize)
+            finally:
+                self._lock.release()
+
+    def run(self, values: Mapping[str, Any]) -> list[Any]:
+        """The arrays of `outputs`. Safe across threads."""
+        self.open()
         try:
             # The Python wrapper would check the inputs again, at a cost that shows on small models.
             arrays: list[Any] = self._session._sess.run(self._fetches, {n: values[v] for n, v in self._feeds}, None)

@@ -15,6 +15,7 @@ from typing import Any
 
 from calib.core.dataset import Feed, Sample
 from calib.core.errors import CalibError
+from calib.exec import probe
 from calib.exec.accumulator import Finished, digest
 from calib.exec.executor import Executor
 from calib.exec.observers import Recording
@@ -54,6 +55,8 @@ def run(
     previous: Future[Batch] | Feed = carried or {}
     pool = ThreadPoolExecutor(workers, "calib")
     try:
+        # The dump will need it, and now is when threads would wait for one another to open sessions.
+        probed = pool.submit(probe.summarize, executor.plan)
         for group in crew.groups(samples):
             previous = pool.submit(crew.run, group, previous)
             pending.append(previous)
@@ -63,6 +66,7 @@ def run(
             yield from crew.deliver(pending.popleft().result())
         if crew.reading_error:
             raise crew.reading_error
+        probed.result()
     finally:
         crew.stopped.set()
         pool.shutdown(cancel_futures=True)
