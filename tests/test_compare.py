@@ -78,3 +78,15 @@ def test_command(pair, cli, tmp_path):
     assert "Neg" in cli("compare", *pair, "x.npy").stdout
     same = json.loads(cli("compare", pair[0], pair[0], "x.npy", "--json").stdout)
     assert same["outputs"]["y"]["sqnr"] > 1000 and not any(tensor["added"] for tensor in same["tensors"])
+
+
+def test_a_mean_near_zero_is_not_blamed(save):
+    text = "g (float[4,8] x) => (float[4,1] y) {{ {} y = ReduceMean<axes=[1]>(a) }}"
+    balanced = W - W.mean(1, keepdims=True) * 0.99
+    reference = save(build(text.format("a = MatMul(x, w)"), w=balanced), "float.onnx")
+    body = "wd = DequantizeLinear(w, step, zero) a = MatMul(x, wd)"
+    stored = {"w": np.rint(balanced * 8).astype(np.int8), "step": np.float32(1 / 8), "zero": np.int8(0)}
+    result = calib.compare(reference, save(build(text.format(body), **stored), "int8.onnx"), feeds(rand(4, 8)))
+    tensors = {tensor.name: tensor for tensor in result.tensors}
+    assert tensors["y"].sqnr < tensors["a"].sqnr - 10
+    assert [tensor.name for tensor in result.tensors if tensor.added] == ["a"]

@@ -141,6 +141,17 @@ def test_tied_head_and_embedding_table(quantize):
     assert weights(out)[lookup.input[0]].dtype == np.int8  # Or the whole table would be converted on every run.
 
 
+def test_weights_that_layers_share_are_stored_once(quantize):
+    model = build(
+        """g (float[4,8] x) => (float[4,8] y) { t = Transpose(w) u = Transpose(w) v = Identity(u)
+        a = MatMul(x, t) b = MatMul(a, u) y = MatMul(b, v) }""",
+        w=W / 3,
+    )
+    path, out, _ = quantize(model)
+    assert layers(out) == [INT8] * 3 and sqnr(path, out, SAMPLES) > 25
+    assert sum(array.ndim == 2 for array in weights(out).values()) == 1
+
+
 def test_recurrent_weights_are_stored_in_int8(quantize):
     model = build(
         'g (float[5,1,8] x) => (float[1,1,16] y) { "", y = LSTM<hidden_size=16>(x, w, r) }',

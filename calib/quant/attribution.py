@@ -1,8 +1,9 @@
 """Find the tensors at which a quantized model's error grows."""
 
 import math
+import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from calib.core.keys import Key
 from calib.exec.analysis import Analysis
 from calib.exec.graph import Index
 
+_INTEGER = re.compile("uantize|Integer|NBits|^Q[A-Z]")
+
 
 class TensorError(NamedTuple):
     """A tensor that both models have."""
@@ -23,7 +26,10 @@ class TensorError(NamedTuple):
     sqnr: float
     """In dB, with all the error that has built up by this point."""
     added: float
-    """The noise that arises here, as a share of the signal: its own share less that of its worst source."""
+    """The noise that arises here, as a share of the signal: its own share less that of its worst source.
+
+    It is 0 where nothing is rounded. There a share can grow only because the signal shrinks, as in a mean near zero.
+    """
 
 
 @dataclass
@@ -51,6 +57,7 @@ class Attribution:
         self._tensors = {t.name: t for t in reference.tensors if own[t.name] == other[t.name] == 1 and not t.constant}
         stand_ins = _dequantized(quantized.index)
         self._names = {stand_ins.get(name, name): name for name in self._tensors}
+        self._rounding = {self._names[value] for value in _rounding(quantized, self._names)} or set(self._tensors)
         self._most = max(memory // 8 // max(len(self._tensors), 1), 1024)
         self._signal: dict[str, float] = defaultdict(float)
         self._noise: dict[str, float] = defaultdict(float)
@@ -98,7 +105,7 @@ class Attribution:
             if name in ratios:
                 ratio = reaching[value] = math.inf if math.isnan(ratio) else ratio
                 sqnr = -10 * math.log10(ratio) if ratio else math.inf
-                added = ratio - inherited if ratio > inherited else 0.0
+                added = ratio - inherited if ratio > inherited and name in self._rounding else 0.0
                 ranked.append(TensorError(name, self._tensors[name].operator, sqnr, added))
 
         main = self._reference.index.main
@@ -117,6 +124,22 @@ class Attribution:
             step += 1
         with np.errstate(over="ignore"):
             return array.reshape(-1)[::step].astype(np.float32)
+
+
+def _rounding(quantized: Analysis, compared: Container[str]) -> set[str]:
+    """The compared tensors that have an integer operation between them and the last ones that were compared."""
+    names = dict(zip(quantized.values, (tensor.name for tensor in quantized.tensors), strict=True))
+    found: set[str] = set()
+    carrying: set[str] = set()
+    for node in quantized.index.main.walk():
+        sources = [*node.reads, *(value for body in node.bodies.values() for value in body.outputs)]
+        if _INTEGER.search(node.proto.op_type) or not carrying.isdisjoint(sources):
+            for value in filter(None, node.outputs):
+                if (name := names.get(value, value)) in compared:
+                    found.add(name)
+                else:
+                    carrying.add(value)
+    return found
 
 
 def _dequantized(index: Index) -> dict[str, str]:

@@ -52,6 +52,7 @@ def fold(network: Network, fixed: Mapping[str, Any]) -> set[str]:
         folder = _Folder(network, fixed if branches else {}, shapes(network) if branches else {})
         folder.graph(network.main)
         _bypass_copies(network)
+        _share_weights(network)
         network.prune()
         deciding |= folder.deciding
         if _count_branches(network) == branches:
@@ -70,6 +71,8 @@ class _Folder:
         self.measured: dict[str, tuple[int | str | None, ...]] = {}
         """The results of Shape operations."""
         self.deciding: set[str] = set()
+        self.computed: dict[tuple[object, ...], list[Array]] = {}
+        """So that the same work on the same weights, as in two branches, gives one array."""
 
     def value(self, name: str) -> Array | None:
         return self.assumed[name][0] if name in self.assumed else self.network.weights.get(name)
@@ -106,6 +109,10 @@ class _Folder:
         if node.operator == "Identity":
             return {node.outputs[0]: given[node.inputs[0]]}
         outputs = list(filter(None, node.outputs))
+        attributes = [each.SerializeToString() for each in node.proto.attribute]
+        key = (node.operator, *attributes, *map(bool, node.outputs), *node.inputs)
+        if key in self.computed:
+            return dict(zip(outputs, self.computed[key], strict=True))
         alone = Graph([], outputs, [node], output_types=[TypeProto()] * len(outputs))
         try:
             results = Session(replace(self.network, main=alone, weights=given), Runtime(), optimize=False).run({})
@@ -114,7 +121,10 @@ class _Folder:
         if not all(isinstance(result, np.ndarray) for result in results.values()):
             return {}
         growth = sum(result.size for result in results.values()) - sum(array.size for array in given.values())
-        return results if growth < _GROWTH else {}
+        if growth >= _GROWTH:
+            return {}
+        self.computed[key] = list(results.values())
+        return results
 
     def evaluate_shape(self, node: Node) -> dict[str, Array]:
         """Exporters test ranks and sizes with If, to mimic PyTorch's squeeze."""
@@ -131,6 +141,13 @@ class _Folder:
         sizes = np.array(result, object)
         certain = all(isinstance(size, int) and size > 0 for size in sizes.flat)
         return {node.outputs[0]: sizes.astype(np.int64)} if certain else {}
+
+
+def _share_weights(network: Network) -> None:
+    """Give each array one name, or it would be stored once for each."""
+    first = {id(array): name for name, array in reversed(network.weights.items())}
+    for node in network.main.walk():
+        node.inputs = [first[id(network.weights[n])] if n in network.weights else n for n in node.inputs]
 
 
 def _bypass_copies(network: Network) -> None:

@@ -115,7 +115,7 @@ class Network:
         version = max(source.ir_version, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
         proto = ModelProto(ir_version=version, opset_import=opsets, metadata_props=source.metadata_props)
         proto.domain, proto.model_version, proto.doc_string = source.domain, source.model_version, source.doc_string
-        proto.graph.CopyFrom(self._graph(self.main, source.graph.name or "main", set()))
+        proto.graph.CopyFrom(self._graph(self.main, source.graph.name or "main"))
         large = {n: a for n, a in self.weights.items() if a.nbytes > SMALL_BYTES and a.dtype.kind in "fiu"}
         for name, array in self.weights.items():
             if name in large:
@@ -127,7 +127,8 @@ class Network:
                 proto.graph.initializer.append(numpy_helper.from_array(array, name))
         return proto, large
 
-    def _graph(self, graph: Graph, name: str, names: set[str]) -> GraphProto:
+    def _graph(self, graph: Graph, name: str) -> GraphProto:
+        names: set[str] = set()
         proto = GraphProto(name=name, input=_infos(graph.inputs, graph.input_types))
         for node in graph.nodes:
             # Node names repeat once functions are inlined, and ONNX Runtime refuses that.
@@ -138,7 +139,7 @@ class Network:
             written.input[:], written.output[:] = node.inputs, node.outputs
             written.attribute.extend(a for a in node.proto.attribute if a.name not in node.bodies)
             for role, body in node.bodies.items():
-                written.attribute.append(helper.make_attribute(role, self._graph(body, role, names)))
+                written.attribute.append(helper.make_attribute(role, self._graph(body, role)))
         outputs = list(graph.outputs)
         if graph is not self.main:
             # A body must itself produce each of its outputs, once.
