@@ -16,7 +16,8 @@ import tables
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from PIL import Image
+from PIL import Image, ImageOps
+from transformers.image_transforms import convert_to_rgb
 
 from calib.core.dataset import Feed, InputSpec
 from calib.feeding import open_dataset
@@ -56,7 +57,8 @@ def images(folder: Path) -> Iterator[Row]:
         if mode == "RGBA":
             image.putalpha(image.getchannel("G"))
         image.save(paths[-1], exif=exif)
-    loaded = [transformers.image_utils.load_image(str(path)) for path in paths]
+    # The processors' own conversion lays transparency on white; load_image would drop it first.
+    loaded = [convert_to_rgb(ImageOps.exif_transpose(Image.open(path)), return_numpy=True) for path in paths]
     configs = {
         repo: (Path(hf_hub_download(repo, "preprocessor_config.json")), kind) for repo, kind in IMAGE_MODELS.items()
     }

@@ -11,6 +11,8 @@ from calib.io.readers import limits
 
 RGB = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
 GREY = RGB[..., 0]
+DEEP = GREY.astype(np.uint16) << 8 | np.arange(48, dtype=np.uint16).reshape(6, 8)
+FIRST_CLEAR = np.r_[0, [255] * 47]
 OPEN = [spec("x", F, "N", 3, "H", "W")]
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -47,6 +49,11 @@ def test_gives_the_samples_of_npy(listed, tmp_path):
         np.testing.assert_allclose(feed["x"], wanted["x"], atol=1e-6, strict=True)
 
 
+def on_white(colours, alpha):
+    share = alpha.reshape(6, 8, 1) / 255
+    return np.rint(colours * share + 255 * (1 - share))
+
+
 def _palette():
     image = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(6, 8))
     image.putpalette(RGB.tobytes())
@@ -59,13 +66,16 @@ def _palette():
         ("grey.png", Image.fromarray(GREY), {}, GREY[..., None]),
         ("bits.png", Image.fromarray(GREY > 99), {}, 255 * (GREY[..., None] > 99)),
         ("palette.png", _palette(), {}, RGB),
-        ("clear.png", _palette(), {"transparency": bytes([0, 128])}, RGB),
+        ("clear.png", _palette(), {"transparency": bytes([0, 128])}, on_white(RGB, np.r_[0, 128, [255] * 46])),
+        ("keyed.png", Image.fromarray(RGB), {"transparency": (*RGB[0, 0].tolist(),)}, on_white(RGB, FIRST_CLEAR)),
         ("palette.gif", _palette(), {}, RGB),
-        ("alpha.png", Image.fromarray(np.dstack([RGB, GREY])), {}, RGB),
-        ("grey alpha.png", Image.fromarray(RGB[..., :2].copy()), {}, GREY[..., None]),
+        ("alpha.png", Image.fromarray(np.dstack([RGB, GREY])), {}, on_white(RGB, GREY)),
+        ("grey alpha.png", Image.fromarray(RGB[..., :2].copy()), {}, on_white(GREY[..., None], RGB[..., 1])),
         ("16.png", Image.fromarray(GREY.astype(np.uint16) * 257), {}, GREY[..., None]),
         ("16.pgm", Image.fromarray(GREY.astype(np.uint16) * 257), {}, GREY[..., None]),
         ("16.tif", Image.fromarray((GREY.astype(np.uint16) << 8 | 128).astype(">u2")), {}, GREY[..., None]),
+        ("shifted.png", Image.fromarray(GREY.astype(np.uint16) << 8), {}, GREY[..., None]),
+        ("keyed 16.png", Image.fromarray(DEEP), {"transparency": DEEP.item(0)}, on_white(GREY[..., None], FIRST_CLEAR)),
         ("cmyk.tif", Image.fromarray(RGB).convert("CMYK"), {}, RGB),
     ],
 )
@@ -73,6 +83,17 @@ def _palette():
 def test_kinds_of_file(name, image, options, expected, tmp_path):
     image.save(tmp_path / name, **options)
     np.testing.assert_array_equal(pixels(tmp_path), np.broadcast_to(expected, RGB.shape))
+
+
+def test_four_channels_keep_alpha(tmp_path):
+    Image.fromarray(np.dstack([RGB, GREY])).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(pixels(tmp_path, [spec("x", F, "N", 4, "H", "W")]), np.dstack([RGB, GREY]))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.tif", np.int32), ("a.tif", F), ("a.ppm", F)])
+def test_an_unknown_full_scale_is_refused(name, dtype, tmp_path):
+    Image.fromarray(GREY.astype(dtype)).save(tmp_path / name)
+    refused(tmp_path, OPEN, name, "full scale", scale=1)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp"])

@@ -1,7 +1,7 @@
 """Decode an image, and bring it to the model's size, channels and normalization."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,9 +76,12 @@ class Decoder:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode[0] in "IF":
-                image = Image.fromarray(_eight_bits(np.asarray(image), path))
-            if "transparency" in image.info:
+                image = Image.fromarray(_eight_bits(image, path))
+            if image.has_transparency_data:
                 image = image.convert("RGBA")
+                if self._channels != 4:
+                    # The colours under clear pixels are arbitrary, and often as black as the drawing on them.
+                    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
             return image if image.mode == _MODES[self._channels] else image.convert(_MODES[self._channels])
 
     def _framed(self, image: "Image", path: Path) -> NDArray[np.uint8]:
@@ -117,8 +120,13 @@ def _form(spec: InputSpec, given: str | None) -> tuple[str, int, geometry.Sides]
     raise CalibError(f"the data is images, but the input {describe(spec)} is no image of 1, 3 or 4 channels")
 
 
-def _eight_bits(wide: NDArray[Any], path: Path) -> NDArray[np.uint8]:
-    """Pillow's own conversion would clip at 255."""
-    if wide.dtype.kind == "f" or wide.min() < 0 or wide.max() > 0xFFFF:
+def _eight_bits(image: "Image", path: Path) -> NDArray[np.uint8]:
+    """The high bytes of grey, which is what Pillow keeps of 16-bit colour. It would clip grey at 255."""
+    wide = np.asarray(image)
+    # Pillow widens a 16-bit PGM to 32 bits.
+    if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
         raise CalibError(f"{path} has {wide.dtype.name} pixels, whose full scale is not known: save them as .npy")
-    return ((wide.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    grey = (wide >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        return np.dstack([grey, (wide != image.info["transparency"]) * np.uint8(255)])
+    return grey
