@@ -1,7 +1,7 @@
 """Open what a DATA argument names."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,11 @@ def open_dataset(data: Any, specs: Sequence[InputSpec], **data_options: Any) -> 
     identity = xxhash.xxh3_128_hexdigest(repr(known).encode())
     info = DatasetInfo(name, identity, options.as_json(), options.random is not None)
     return Dataset(info, samples, count, list(source.files))
+
+
+def set_files(values: Mapping[str, Any] | None) -> list[Path]:
+    """The files that `--set` reads."""
+    return [Path(value) for value in (values or {}).values() if isinstance(value, os.PathLike)]
 
 
 def read_array(path: str | os.PathLike[str]) -> NDArray[Any]:

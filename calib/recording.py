@@ -13,7 +13,7 @@ from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.exec import workers as threads
 from calib.exec.runtime import Provider
-from calib.feeding import open_dataset
+from calib.feeding import open_dataset, set_files
 from calib.io import dumpfile, locking
 from calib.io.checkpoint import Checkpoint
 from calib.running import PathLike
@@ -81,7 +81,7 @@ def record(
     executor = running.executor(model, settings, hooks)
     dataset = open_dataset(data, executor.inputs, **data_options)
     executor = executor.suited(dataset.count)
-    info, sources = shards.holding(dataset.info, [part]), (*executor.files, *dataset.files)
+    info, sources = shards.holding(dataset.info, [part]), (*executor.files, *dataset.files, *set_files(set))
     samples = shards.select(dataset.samples, part, executor.state.starts_sequence if carry else None)
     total = None if dataset.count is None or (carry and part != shards.WHOLE) else part.size(dataset.count)
 

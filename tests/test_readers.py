@@ -22,6 +22,7 @@ X = np.random.default_rng(0).normal(size=(12, 3, 4, 5)).astype(F)
 IDS = np.arange(24).reshape(12, 2)
 ONE = [spec("x", F, "N", 3, 4, 5)]
 TWO = [*ONE, spec("ids", np.int64, "N", 2)]
+ADD = build("g (float[N,3,4,5] x, float s) => (float[N,3,4,5] y) { y = Add(x, s) }")
 WRITERS = {}
 
 
@@ -292,6 +293,43 @@ def test_raw_bytes_are_never_reinterpreted(folder):
     assert samples(folder, [spec("x", np.float64, "T")])[0]["x"].shape == (60,)
     (folder / "0.raw").rename(folder / "0.wav")
     refused(folder, [spec("x", F, "N", "T")], "0.wav", "raw bytes")
+
+
+def test_other_formats_do_not_pass_for_raw_bytes(folder):
+    with (folder / "0.bin").open("wb") as file:
+        np.save(file, X)
+    refused(folder, [spec("x", F, "N", "T")], "0.bin", ".npy")
+    h5py.File(folder / "0.bin", "w").close()
+    refused(folder, [spec("x", F, "N", "T")], "0.bin", ".h5")
+
+
+def test_files_that_are_left_out_are_named(cli, save, folder, recwarn):
+    raw_folder(folder, {"x": X})
+    for name in ("model.onnx", "model.onnx.data", "stats.h5", "labels.txt", "output_0.pb"):
+        (folder / name).write_text("no sample")
+    same(samples(folder, ONE), rows({"x": X}))
+    assert not recwarn
+    X[0].tofile(folder / "late.f32")
+    (line,) = cli("record", save(ADD), folder, "--set", "s=1").stderr.splitlines()
+    assert line.startswith("warning: ") and line.endswith("1 file(s) of another kind, such as late.f32")
+
+
+@pytest.mark.parametrize("virtual", [False, True])
+def test_no_output_replaces_a_file_that_is_read_indirectly(virtual, save, folder):
+    np.save(folder / "s.npy", F(1))
+    with h5py.File(folder / "part.h5", "w") as part, h5py.File(folder / "all.h5", "w") as whole:
+        part["x"], layout = X, h5py.VirtualLayout(X.shape, F)
+        layout[:] = h5py.VirtualSource("part.h5", "x", X.shape)
+        if virtual:
+            whole.create_virtual_dataset("x", layout)
+        else:
+            whole["x"] = h5py.ExternalLink("part.h5", "x")
+    for name in ("s.npy", "part.h5"):
+        with pytest.raises(calib.CalibError, match="would overwrite"):
+            calib.record(save(ADD), folder / "all.h5", set={"s": folder / "s.npy"}, out=folder / name)
+    same(samples(folder / "all.h5", ONE), rows({"x": X}))
+    (folder / "part.h5").unlink()
+    refused(folder / "all.h5", ONE, "part.h5" if virtual else "lacks the input")
 
 
 def test_a_sequence_in_onnx_test_data(folder):

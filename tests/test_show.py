@@ -93,6 +93,12 @@ def test_names_cannot_steer_the_terminal(cli, tmp_path):
     assert set(HOSTILE) < set(names(cli("show", hostile_dump, "--json")))
 
 
+def test_a_name_that_the_output_cannot_encode_is_spelled_out(cli, save, tmp_path, monkeypatch):
+    calib.record(save(chain(["漢"])), feeds(rand(4, 8)), out=tmp_path / "stats.h5")
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    assert r"\u6f22" in cli("show", "stats.h5").stdout
+
+
 def test_record_ends_with_the_findings_of_show(cli, example_model, example_data, tmp_path):
     images = np.load(example_data)["image"][:32]
     images[9] *= 255

@@ -1,7 +1,9 @@
 """The command's entry point: its verbs, and how errors end it."""
 
+import io
 import os
 import sys
+import warnings
 from importlib import import_module
 from typing import Annotated
 
@@ -42,6 +44,9 @@ def _calib(
 def main() -> None:
     """Run the command. Bad input ends it with one message and status 1."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (CalibError, OSError) as error:

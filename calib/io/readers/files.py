@@ -23,7 +23,7 @@ def check(path: Path) -> None:
     if start == LFS_POINTER:
         raise CalibError(f"{path} is a Git LFS pointer, not the data itself: run `git lfs pull`")
     if not start:
-        raise CalibError(f"{path} is empty: there are no samples in it")
+        raise CalibError(f"{path} is empty")
 
 
 @contextmanager

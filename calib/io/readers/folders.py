@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -24,12 +25,14 @@ _KINDS = {
 # A run that writes its dump among the data keeps its checkpoint there too.
 _LITTER = re.compile(r"\..*|.*\.checkpoint|__macosx|__pycache__|@eadir|thumbs\.db|desktop\.ini", re.I)
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e|notice)(\.txt)?|.*\.(md|html|json|csv|xml|ya?ml|py|log|onnx|h5|hdf5|li?st)", re.I
+    r"(readme|licen[cs]e|notice)(\.txt)?|output_\d+\.pb"
+    r"|.*\.(md|html|json|csv|xml|ya?ml|py|log|onnx([._]data)?|h5|hdf5|li?st)",
+    re.I,
 )
 
 
 def read(root: Path, fitter: Fitter) -> Source:
-    """The one kind of sample that a folder holds. Labels, notes and the like are passed over."""
+    """The one kind of sample that a folder holds. Labels and notes are passed over, and other files with a warning."""
     pattern, found = fitter.options.pattern, defaultdict(list)
     for count, name in enumerate(_walk(str(root), "", ()), 1):
         limits.check(str(root), count, limits.FILES, "files or more")
@@ -38,6 +41,9 @@ def read(root: Path, fitter: Fitter) -> Source:
             found[_kind(base)].append(name)
     kind = _choose(found, root, fitter)
     paths = [root / name for name in found[kind]]
+    if left := [name for other, names in found.items() if other not in (kind, _TEXT, None) for name in names]:
+        count = f"{len(left):,} file(s) of another kind, such as {left[0]}"
+        warnings.warn(f"{root} is read as {kind}, which leaves out {count}", stacklevel=2)
 
     def label(path: Path) -> str:
         return path.relative_to(root).as_posix()

@@ -1,5 +1,6 @@
 """HDF5: arrays named after the inputs, or ONE's `/value/<sample>/<input>`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,21 @@ def read(path: Path, fitter: Fitter) -> Source:
         if isinstance(value := file.get("value"), h5py.Group) and all(map(str.isdecimal, value)):
             return _numbered(value, path, fitter)
         names = fitter.match(_array_names(file, path), str(path))
+        parts = [part for key in names.values() for part in _parts(file[key])]
         found = {name: _Rows(file[key], f"{path}, array {key!r}") for name, key in names.items()}
         opened = {name: rows[()] if rows.nbytes <= npy.SMALL_BYTES else rows for name, rows in found.items()}
-    return arrays.split(opened, str(path), fitter)
+    return replace(arrays.split(opened, str(path), fitter), files=list(dict.fromkeys([path, *parts])))
+
+
+def _parts(array: h5py.Dataset) -> list[Path]:
+    """The files that hold an array. HDF5 would read zeros in place of a virtual array's missing file."""
+    parts = [holder := Path(array.file.filename)]
+    for name in {source.file_name for source in array.virtual_sources()} - {"."} if array.is_virtual else ():
+        places = (holder.parent / name, Path(name), holder.parent / Path(name).name)
+        if not (present := [place for place in places if place.is_file()]):
+            raise CalibError(f"{holder} keeps the array {array.name!r} in {name}, which is missing")
+        parts += present
+    return parts
 
 
 class _Rows:

@@ -16,6 +16,7 @@ from calib.io.readers.source import Item, Source
 NUMPY = frozenset({".npy", ".npz"})
 RAW = frozenset({".raw", ".bin", ".dat", ".data"})
 PICKLES = frozenset({".pkl", ".pickle", ".pt", ".pth", ".joblib"})
+_SIGNATURES = {b"\x93NUMPY": ".npy", b"\x89HDF\r\n\x1a\n": ".h5"}
 
 
 def read(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitter) -> Source:
@@ -83,5 +84,8 @@ def _raw(path: Path, specs: Sequence[InputSpec], fitter: Fitter) -> dict[str, An
     suffix = path.suffix.lower()
     if is_image(path) or suffix == ".npz":
         raise CalibError(f"{path} cannot be mixed with files of other kinds: it must be the only file of its sample")
-    # Any size fits an open axis, so a .wav or a .csv would pass for numbers.
-    return raw.unpack(files.content(path), specs, fitter, str(path), suffix in RAW or not suffix.strip(".0123456789"))
+    # Any size fits an open axis, so a .wav, a .csv or a dump named stats.bin would pass for numbers.
+    content = files.content(path)
+    if named := next((name for start, name in _SIGNATURES.items() if content.startswith(start)), None):
+        raise CalibError(f"{path} holds a {named} file, not raw bytes: end its name with {named}")
+    return raw.unpack(content, specs, fitter, str(path), suffix in RAW or not suffix.strip(".0123456789"))

@@ -1,6 +1,5 @@
 """`calib merge`."""
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +14,7 @@ def merge(
     out: Annotated[Path, typer.Option("--out", "-o", help="The dump to write.")],
 ) -> None:
     """Join dumps of one model, in any order."""
-    with (
-        warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
-        progress.bar("Merging") as report,
-    ):
+    with progress.bar("Merging") as report:
         stats = calib.merge(dumps, out, progress=report)
     kind = "random samples" if stats.dump.random else "samples"
     terminal.say(f"Merged {stats.samples:,} {kind} in {out}")
-    for warning in caught:
-        terminal.note(f"warning: {warning.message}")
