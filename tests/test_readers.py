@@ -279,6 +279,25 @@ def test_arrays_of_other_names(folder):
     same(samples(folder / "d.npz", ONE, rename={"images": "x"}), rows({"x": X}))
 
 
+@pytest.mark.parametrize("name", ["npz", "hdf5", "npz_folder", "dicts"])
+def test_renaming_happens_once_and_never_misses(name, folder):
+    data, specs = WRITERS[name](folder, {"x": X, "y": -X}), [*ONE, ONE[0]._replace(name="y")]
+    same(samples(data, specs, rename={"x": "y", "y": "x"}), rows({"x": -X, "y": X}))
+    refused(data, ONE, "--rename", "'yy'", "'y'", rename={"yy": "x"})
+
+
+def test_renaming_onnx_test_data_needs_names(folder, tmp_path_factory):
+    refused(onnx_test_data(folder, {"x": X}), ONE, "--rename does not apply", rename={"y": "x"})
+    named = onnx_test_data(tmp_path_factory.mktemp("named"), {"y": X}, named=True)
+    same(samples(named, ONE, rename={"y": "x"}), rows({"x": X}))
+
+
+def test_items_that_are_no_sample_are_refused():
+    refused([list(X)], ONE, "sample 0", "12 arrays", "Stack")
+    refused(["a.npy"], ONE, "sample 0", "is a str, not an array")
+    same(samples([[X, IDS], (X, -X)], ONE), [{"x": X}] * 2)
+
+
 def test_a_folder_of_two_kinds_needs_a_pattern(folder):
     np.save(raw_folder(folder, {"x": X}) / "labels.npy", IDS)
     refused(folder, ONE, "labels.npy", "--pattern '*.RAW'")

@@ -130,6 +130,8 @@ def test_other_inputs(tokenizer, write):
     ("lines", "said"),
     [
         (['{"a": "x", "b": "y"}'], ("line 1", "'a', 'b'", "--field")),
+        (['{"id": "7", "turns": [{"say": "x"}]}'], ("'id', 'turns'", "--field")),
+        (['{"id": "7", "body": null}'], ("'id', 'body'", "--field")),
         (['{"text": "x"}', '{"txt": "y"}'], ("line 3", "'text'", "'txt'")),
         (['{"text": "x"}', '{"text": null}'], ("line 3", "null")),
         (['{"text": "x"}', '{"text": "y'], ("line 3", "cut off")),

@@ -118,6 +118,8 @@ def _tensor(value: Any, spec: InputSpec, where: str) -> NDArray[Any]:
 
 
 def _wrong_shape(array: NDArray[Any], spec: InputSpec, where: str) -> CalibError:
+    if not array.ndim and array.dtype.kind in "OSU" and spec.dtype != object:
+        return CalibError(f"{where}: input {spec.name!r} is a {type(array.item()).__name__}, not an array")
     wanted = spec.shape or ()
     message = f"{where}: input {spec.name!r} has shape {shape_text(array.shape)}"
     message += f", but the model takes {shape_text(wanted)}"

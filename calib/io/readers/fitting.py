@@ -31,19 +31,22 @@ class Fitter:
             if target not in (names := [spec.name for spec in specs]):
                 raise CalibError(f"--rename names the input {target!r}; the model's are {listing(names)}")
 
-    def fit(self, item: Any, where: str) -> Feed:
-        """A fresh feed from a mapping, a tuple in the order of the inputs, or the value of the only input."""
+    def fit_item(self, item: Any, where: str) -> Feed:
+        """A fresh feed from a mapping by the data's names, a tuple in the inputs' order, or the only input's value."""
         named = item if type(item) is dict else self._named(item, where)
         if self.options.rename:
-            named = {**named, **{new: named[old] for old, new in self.options.rename.items() if old in named}}
+            named = {**named, **{new: named[old] for new, old in self._renamed(list(named), where).items()}}
+        return self.fit(named, where)
+
+    def fit(self, named: Mapping[str, Any], where: str) -> Feed:
+        """A fresh feed from values that are named after the inputs."""
         if self._adjusts:
             named = {**named, **{s.name: self._adjust(named[s.name], s, where) for s in self.specs if s.name in named}}
         return conform(named, self.specs, where)
 
     def match(self, names: Sequence[str], where: str) -> dict[str, str]:
         """For each input that a file supplies, the name of its array there."""
-        renamed = {new: old for old, new in (self.options.rename or {}).items() if old in names}
-        found = {spec.name: spec.name for spec in self.specs if spec.name in names} | renamed
+        found = {spec.name: spec.name for spec in self.specs if spec.name in names} | self._renamed(names, where)
         if not found and len(names) == len(self.required) == 1:
             return {self.required[0].name: names[0]}
         if not found and all(f"arr_{position}" in names for position in range(len(self.required))):
@@ -67,11 +70,19 @@ class Fitter:
 
     def by_position(self, count: int, where: str) -> list[InputSpec]:
         """The inputs that so many unnamed values go to."""
+        if self.options.rename:
+            raise CalibError(f"--rename does not apply to {where}, whose values go to the inputs in order")
         for specs in (self.required, self.specs):
             if len(specs) == count:
                 return specs
         inputs = listing([spec.name for spec in self.required])
         raise CalibError(f"{where} has {count} unnamed value(s), but needs one for each of {inputs}, in that order")
+
+    def _renamed(self, names: Sequence[str], where: str) -> dict[str, str]:
+        rename = self.options.rename or {}
+        if absent := [old for old in rename if old not in names]:
+            raise CalibError(f"--rename names the array {absent[0]!r}, but {where} holds {listing(names)}")
+        return {new: old for old, new in rename.items()}
 
     def _any_batch(self, spec: InputSpec) -> InputSpec:
         if spec.shape and spec.name in self.batched and self.fixed_batch not in (None, 1):
@@ -86,6 +97,11 @@ class Fitter:
             len(self.required) != 1
             or (self.required[0].kind == "tensor" and item and (isinstance(item[0], Mapping) or _is_array(item[0])))
         )
+        if several and len(self.required) == 1 and _are_rows(item):
+            raise CalibError(
+                f"{where} is a list of {len(item)} arrays of one shape. "
+                "Stack them if they are rows of a batch, or give a tuple if only the first is the input"
+            )
         if several or isinstance(item, tuple):
             if item and isinstance(item[0], Mapping) and all(spec.kind != "map" for spec in self.required[:1]):
                 return item[0]
@@ -125,6 +141,12 @@ class Fitter:
 
 def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, np.generic)
+
+
+def _are_rows(values: list[Any]) -> bool:
+    """Whether a list could be one batch. A DataLoader's lists hold tensors, and never are."""
+    kinds = {(value.shape, value.dtype) if isinstance(value, np.ndarray) else None for value in values}
+    return len(values) > 1 and len(kinds) == 1 and None not in kinds
 
 
 def _batch_axis(specs: Sequence[InputSpec]) -> tuple[frozenset[str], int | None]:

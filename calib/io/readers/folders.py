@@ -42,8 +42,8 @@ def read(root: Path, fitter: Fitter) -> Source:
     kind = _choose(found, root, fitter)
     paths = [root / name for name in found[kind]]
     if left := [name for other, names in found.items() if other not in (kind, _TEXT, None) for name in names]:
-        count = f"{len(left):,} file(s) of another kind, such as {left[0]}"
-        warnings.warn(f"{root} is read as {kind}, which leaves out {count}", stacklevel=2)
+        others = f"{len(left):,} file(s) of another kind, such as {left[0]}"
+        warnings.warn(f"{root} is read as {kind}, which leaves out {others}", stacklevel=2)
 
     def label(path: Path) -> str:
         return path.relative_to(root).as_posix()

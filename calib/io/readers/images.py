@@ -126,7 +126,7 @@ def _eight_bits(image: "Image", path: Path) -> NDArray[np.uint8]:
     # Pillow widens a 16-bit PGM to 32 bits.
     if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
         raise CalibError(f"{path} has {wide.dtype.name} pixels, whose full scale is not known: save them as .npy")
-    grey = (wide >> 8).astype(np.uint8)
+    grey: NDArray[np.uint8] = (wide >> 8).astype(np.uint8)
     if "transparency" in image.info:
         return np.dstack([grey, (wide != image.info["transparency"]) * np.uint8(255)])
     return grey

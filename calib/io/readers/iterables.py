@@ -22,11 +22,11 @@ def read(data: Any, fitter: Fitter) -> Source:
     def drawn(position: int, value: Any) -> Item:
         # Fitting copies, and does so now because the source may reuse its buffer.
         where = f"sample {position}"
-        return Item(f"item {position}", where, fitter.fit(value, where).copy)
+        return Item(f"item {position}", where, fitter.fit_item(value, where).copy)
 
     def held(position: int) -> Item:
         where = f"sample {position}"
-        return Item(f"item {position}", where, partial(fitter.fit, data[position], where))
+        return Item(f"item {position}", where, partial(fitter.fit_item, data[position], where))
 
     if hasattr(data, "get_next"):
         return Source((drawn(*each) for each in enumerate(_until_none(data))), None)

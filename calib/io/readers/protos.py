@@ -22,7 +22,7 @@ def load(paths: Sequence[Path], fitter: Fitter, where: str) -> Feed:
         named = [_tensor(path) for path in paths]
         known = {spec.name for spec in fitter.specs} | set(fitter.options.rename or ())
         if known.intersection(name for name, _ in named) and len(dict(named)) == len(named):
-            return fitter.fit(dict(named), where)
+            return fitter.fit_item(dict(named), where)
         specs, values = fitter.by_position(len(paths), where), [array for _, array in named]
     else:
         specs = fitter.by_position(len(paths), where)

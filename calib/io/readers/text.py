@@ -60,7 +60,7 @@ def _source(entries: Iterator[Entry], count: int | None, paths: Sequence[Path], 
     encoder = tokens.Encoder(options.tokenizer, fitter) if options.tokenizer else None
 
     def as_strings(texts: tuple[str, ...], where: str) -> Feed:
-        return fitter.fit(np.array(texts, object), where)
+        return fitter.fit_item(np.array(texts, object), where)
 
     load = encoder.load if encoder else as_strings
     items = (Item(label, where, partial(load, texts, where)) for label, where, texts in _texts(entries, options.field))
@@ -103,7 +103,8 @@ def _texts(entries: Iterator[Entry], field: str | None) -> Iterator[Entry]:
 
 
 def _only_field(record: dict[str, Any], where: str) -> str:
-    names = [name for name, value in record.items() if isinstance(value, str)]
+    # Beside nested or missing text, the only string is likely an id.
+    names = [name for name, value in record.items() if not isinstance(value, int | float)]
     if "text" not in record and len(names) != 1:
         raise CalibError(f"{where} has the fields {listing(list(record))}: name the one with the text with --field")
     return "text" if "text" in record else names[0]
