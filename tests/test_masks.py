@@ -113,6 +113,44 @@ def test_a_mask_that_comes_out_of_a_branch(save):
     assert all(-60 < ranges[name][0] < -20 for name in ("mask", "p", "m"))
 
 
+CHOSEN = "m = Where(b, fill, zero) "
+DETOURS = {
+    "summed for a comparison": """c = Mul(causal, fill) f = Cast<to=1>(keep) p = Add(c, f) e = Equal(p, zero)
+        m = Where(e, fill, c) t = Add(s, m) y = Softmax(t)""",
+    "a logarithm": CHOSEN + "t = Add(s, m) l = LogSoftmax(t) y = Exp(l)",
+    "spelt out": CHOSEN
+    + "t = Add(s, m) r = ReduceMax<axes=[1]>(t) u = Sub(t, r) e = Exp(u) z = ReduceSum(e, axis) y = Div(e, z)",
+    "copied aside": CHOSEN + "t = Add(s, m) y = Softmax(t) o = Transpose(t)",
+    "as a bias": CHOSEN + "t = Gemm(x, w, m) y = Softmax(t)",
+    "in a sequence": CHOSEN + "q = SequenceConstruct(m, m) k = SequenceAt(q, none) t = Add(s, k) y = Softmax(t)",
+    "out of a loop": CHOSEN
+    + """k = Loop(two, "", m) <body = l (int64 i, bool c, float[1,8] v) => (bool d, float[1,8] o) {
+        d = Identity(c) o = Min(v, m) }> t = Add(s, k) y = Softmax(t)""",
+    "scaled above the floor": CHOSEN + "u = Add(s, m) v = Div(u, eight) t = Identity(v) y = Softmax(t)",
+}
+
+
+@pytest.mark.parametrize("way", DETOURS)
+@pytest.mark.parametrize("minmax_only", [False, True])
+def test_fill_that_takes_a_detour(save, way, minmax_only):
+    text = "g (float[4,8] x, int64[1,8] keep) => (float[4,8] y) { s = MatMul(x, w) b = Equal(keep, none) %s }"
+    constants = {"zero": F(0), "none": 0, "two": 2, "axis": [1], "eight": F(8), "fill": F(-1e4)}
+    path = save(cases.build(text % DETOURS[way], w=W, causal=np.triu(np.ones((4, 8), F), 5), **constants))
+    feeds = [{"x": x, "keep": KEEP[:, ::-1].copy()} for x in cases.rand(4, 8)]
+    stats = calib.record(path, feeds, minmax_only=minmax_only)
+    for method in (name for name, each in METHODS.items() if not (minmax_only and each.needs_histogram)):
+        assert min(low for low, _ in stats.ranges(method).values()) > -150, method
+    assert softmax_errors(path, stats, feeds, ["MatMul", "Add", "Softmax"]).max() < 0.08
+
+
+def test_a_mask_that_also_pools_gives_the_pooled_values_no_role(save):
+    text = (
+        """g (float[4,8] x, int64[1,8] keep) => (float[4,8] z) { s = MatMul(x, w) %s y = Softmax(t) z = Mul(y, f) }"""
+    )
+    model = cases.build(text % WAYS["from ones and zeros"], w=W, one=F(1), fill=F(-1e9))
+    assert not calib.record(save(model), [{"x": W[:4], "keep": KEEP}])["z"].info.mask_role
+
+
 def test_large_values_that_are_no_mask_keep_their_range(save):
     xs = [np.linspace(-3e4, 10, 512, dtype=F)[None]]
     unbroken = cases.build("g (float[1,512] x) => (float[1,512] y) { t = Add(x, x) y = Softmax(t) }")

@@ -1,5 +1,6 @@
 """Tell an attention mask's fill from real values, and decide how far a range must reach to keep the mask working."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -15,6 +16,9 @@ MARGIN = 12.0
 """A score this far below another has e^-12 of its weight: 300 of them together round to nothing in 8 bits."""
 UNSEEN_SPAN = 256.0
 """Stands for the span of scores that a fused attention operator keeps to itself."""
+SCALED_FLOOR = -64.0
+"""Fill that was divided along with the scores, as by the root of a head's size, still lies below this."""
+_SOFTMAX = ("Softmax", "LogSoftmax", "Exp")
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,8 @@ class RealValues:
         """The min and max of each sample that had real values."""
         extremes = self.tensor.per_sample
         if self.fill and self.min is not None:
-            extremes = np.where(extremes >= self.min, extremes, self.tensor.unmasked_per_sample)
+            source, factor = _scaled_from(self.tensor.dump, self.tensor.row) or (self.tensor, 1.0)
+            extremes = np.where(extremes >= self.min, extremes, source.unmasked_per_sample * factor)
             extremes = extremes.clip(self.min, self.max)
         return extremes[~np.isnan(extremes).any(axis=1)]
 
@@ -53,6 +58,10 @@ def real_values(tensor: Tensor) -> RealValues:
     Fill lies past `MASK_FLOOR` and beyond a gap. Values that run on past the floor without one are real.
     """
     role, low, high = tensor.info.mask_role, tensor.min, tensor.max
+    if scaled := _scaled_from(tensor.dump, tensor.row):
+        before, factor = real_values(scaled[0]), scaled[1]
+        if before.fill and before.min is not None and high is not None:
+            return RealValues(tensor, min(before.min * factor, high), high, before.fill)
     if not role or low is None or high is None or (low > MASK_FLOOR and high < -MASK_FLOOR):
         return RealValues(tensor, low, high, -1 if role and tensor.inf_count else 0)
     known = [tensor.per_sample.ravel(), tensor.unmasked_per_sample.ravel()]
@@ -85,6 +94,27 @@ def reach(real: RealValues, chosen: Range) -> Range:
     return (low, (real.max or 0.0) + depth) if real.fill > 0 else ((real.min or 0.0) - depth, high)
 
 
+def _scaled_from(dump: Dump, row: int) -> tuple[Tensor, float] | None:
+    """Earlier scores that reach the floor, and the factor by which these are the same, scaled to stay above it."""
+    extremes, counts = dump.totals.extremes, dump.totals.counts
+    low, high = extremes[row]
+    if dump.catalog.tensors[row].mask_role != "scores" or not MASK_FLOOR < low < SCALED_FLOOR:
+        return None
+    for earlier in _behind(dump, row):
+        if extremes[earlier, 0] <= MASK_FLOOR and counts[earlier, 0] == counts[row, 0]:
+            factor = float(low / extremes[earlier, 0])
+            if math.isclose(extremes[earlier, 1] * factor, high, rel_tol=0.01):
+                return Tensor(dump, earlier), factor
+    return None
+
+
+def _behind(dump: Dump, row: int) -> list[int]:
+    """The scores from a row back to the last Softmax."""
+    infos = dump.catalog.tensors
+    rows = takewhile(lambda earlier: infos[earlier].operator not in _SOFTMAX, range(row, -1, -1))
+    return [earlier for earlier in rows if infos[earlier].mask_role == "scores"]
+
+
 def _is_idle(dump: Dump, row: int) -> bool:
     """Whether it is a mask that stayed at zero, as samples without padding leave it."""
     info, totals = dump.catalog.tensors[row], dump.totals
@@ -96,8 +126,7 @@ def _awaits_fill(dump: Dump, row: int) -> bool:
     infos = dump.catalog.tensors
     if infos[row].mask_role != "scores":
         return False
-    behind = takewhile(lambda earlier: "Softmax" not in infos[earlier].operator, range(row, -1, -1))
-    joins = {infos[earlier].operator for earlier in behind if infos[earlier].mask_role == "scores"}
+    joins = {infos[earlier].operator for earlier in _behind(dump, row)}
     added = not joins.isdisjoint(("Add", "Sub", "Sum"))
     return "Where" in joins or (added and any(_is_idle(dump, mask) for mask in dump.catalog.masked if mask < row))
 
@@ -109,7 +138,8 @@ def _is_indicator(tensor: Tensor) -> bool:
 
 
 def _takes_fill(dump: Dump, row: int) -> bool:
-    return bool(dump.totals.extremes[row, 0] <= MASK_FLOOR or dump.totals.counts[row, 2]) or _awaits_fill(dump, row)
+    held = dump.totals.extremes[row, 0] <= MASK_FLOOR or dump.totals.counts[row, 2] or _scaled_from(dump, row)
+    return bool(held) or _awaits_fill(dump, row)
 
 
 def _gap(magnitudes: Floats) -> float:
@@ -125,13 +155,19 @@ def _depth(tensor: Tensor) -> float:
     dump, infos = tensor.dump, tensor.dump.catalog.tensors
     rows = [row for row in dump.catalog.masked if infos[row].mask_role == "scores"]
     rows = [row for row in rows if infos[row].key.model == tensor.key.model]
-    lows = np.fmin.reduce(dump.samples.unmasked_min[:], initial=np.nan)[[dump.catalog.masked[row] for row in rows]]
+    unmasked = np.fmin.reduce(dump.samples.unmasked_min[:], initial=np.nan)
+
+    def least(row: int) -> float:
+        source, factor = _scaled_from(dump, row) or (Tensor(dump, row), 1.0)
+        return float(unmasked[dump.catalog.masked[source.row]] * factor)
+
+    lows = [least(row) for row in rows]
     widths = (dump.totals.extremes[rows, 1] - lows).tolist()
     spans = {row: width for row, width in zip(rows, widths, strict=True) if width > 0}
 
     def margin(row: int) -> float:
         # Scores that are scaled down after the mask joins them take the margin down with them.
-        ahead = takewhile(lambda later: "Softmax" not in infos[later].operator, range(row + 1, len(infos)))
+        ahead = takewhile(lambda later: infos[later].operator not in _SOFTMAX, range(row + 1, len(infos)))
         scaled = [
             spans[later]
             for later in ahead
