@@ -190,3 +190,47 @@ def test_the_command_refuses_and_writes_nothing(save, stats, cli, tmp_path):
     result = cli("export", "stats.h5", "--to", "ort", "-o", "c.json", "--for", save(network(k=(0, 1))), status=1)
     assert "'c' is the first tensor that differs" in result.stderr
     assert not (tmp_path / "c.json").exists()
+
+
+@pytest.mark.parametrize("operator", ["Add", "Sub"])
+def test_inputs_that_changed_places_keep_their_ranges(save, operator):
+    ab, ba = (
+        build(f"g (float[8] {p}, float[8] {q}) => (float[8] y) {{ y = {operator}(a, b) }}") for p, q in ("ab", "ba")
+    )
+    stats = calib.record(save(ab, "ab.onnx"), [{"a": x, "b": x * 100} for x in rand(8)])
+    pairs = matching.match(stats.dump, save(ba)).pairs
+    assert [(info.name, info.key.position, t.name) for info, [t] in pairs[:2]] == [("a", 1, "a"), ("b", 0, "b")]
+
+
+@pytest.mark.parametrize("other", ["q = Exp(x)", "q = LeakyRelu<alpha=-3.0>(x)", "t = LeakyRelu(x) q = Exp(t)"])
+@pytest.mark.parametrize("roles", [("then", "else"), ("else", "then")])
+def test_a_change_in_either_branch_is_refused(save, other, roles):
+    text = """g (float[8] x, bool c) => (float[8] y) { y = If(c) <
+        %s_branch = a () => (float[8] r) { r = Neg(x) }, %s_branch = b () => (float[8] q) { %s }> }"""
+    recorded = save(build(text % (*roles, "q = LeakyRelu(x)")), "recorded.onnx")
+    stats = calib.record(recorded, [{"x": W[0], "c": np.array(False)}])
+    with pytest.raises(calib.CalibError, match="'q' is the first"):
+        matching.match(stats.dump, save(build(text % (*roles, other))))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("t = Clip<min=0.0, max=6.0>(x) y = Neg(t)", "t = Relu(x) y = Neg(t)"),
+        ("t = Clip<max=6.0>(x) y = Neg(t)", "t = Clip<max=60.0>(x) y = Neg(t)"),
+        ("t = Clip<max=6.0>(x) y = Neg(t)", "y = Neg(x)"),
+        ("y = Neg(x)", "t = Clip<max=6.0>(x) y = Neg(t)"),
+    ],
+)
+def test_a_bound_that_the_probe_never_reaches(save, before, after):
+    before, after = (build(f"g (float[8] x) => (float[8] y) {{ {body} }}", opset=10) for body in (before, after))
+    stats = calib.record(save(before, "recorded.onnx"), cases.feeds(rand(8)))
+    assert sources(stats, save(onnx.version_converter.convert_version(before, 13)))["y"] == ["y"]
+    with pytest.raises(calib.CalibError, match="'t' is the first"):
+        matching.match(stats.dump, save(after))
+
+
+def test_a_dropout_that_is_switched_off_is_not_random(save):
+    text = "g (float[4,8] x) => (float[4,8] y) { t = MatMul(x, w) u = Add(t, v) y = Dropout(u, ratio, training) }"
+    path = save(build(text, w=W, v=W[0], ratio=F(0.5), training=False))
+    assert not matching.match(calib.record(path, cases.feeds(rand(4, 8))).dump, optimized(path)).unmatched

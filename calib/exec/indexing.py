@@ -150,6 +150,8 @@ class _Indexer:
     def node(self, scope: _Scope, position: int, proto: NodeProto) -> None:
         operator = f"{proto.domain}.{proto.op_type}" if _domain(proto.domain) else proto.op_type
         node = Node(proto, operator, self.look_up(scope, proto.input), self.look_up(scope, proto.output))
+        if operator == "Dropout" and self.is_false(node.inputs[2:]):
+            del node.inputs[2:]  # It is not training, so it is not random.
         if function := self.callee(proto):
             self.call(scope, position, node, function)
         elif operator == "Constant" and len(proto.attribute) == 1:
@@ -160,6 +162,11 @@ class _Indexer:
         for output, name in enumerate(proto.output):
             if name:
                 self.note(scope, "ops", (position, output), name, proto.op_type)
+
+    def is_false(self, values: list[str]) -> bool:
+        fed = (input_.name for input_ in self.index.model.proto.graph.input)
+        weight = self.index.weights.get(values[0]) if values and values[0] not in fed else None
+        return weight is not None and not weight.external_data and not numpy_helper.to_array(weight).any()
 
     def subgraphs(self, scope: _Scope, position: int, node: Node) -> None:
         protos = _bodies(node.proto)

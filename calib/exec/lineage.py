@@ -1,8 +1,12 @@
 """Say which weights a tensor comes from, in a way that outlasts an optimizer.
 
-One input cannot try every weight: it reads two rows of an embedding, takes one branch of an If, and leaves some
+One input cannot try every weight: it reads two rows of an embedding, stays within a Clip's bounds, and leaves some
 channels dead. These hashes notice a change all the same. They have 48 bits, so that a float64 holds one exactly.
 """
+
+import numpy as np
+from onnx import TensorProto
+from onnx.numpy_helper import from_array
 
 from calib.exec import elements, fingerprint
 from calib.exec.graph import Index
@@ -17,11 +21,17 @@ def hashes(index: Index) -> tuple[dict[str, int], dict[str, int]]:
     A kernel is the matrix, filter or table of which the value is the result, give or take a bias. There is none
     where a scale lies next to it, since an optimizer may fold that in.
     """
-    floats = {value: weight for value, weight in index.weights.items() if weight.data_type in elements.FLOATS}
-    own = {value: int.from_bytes(fingerprint.weight_hash(index.model, weight)[:6]) for value, weight in floats.items()}
+
+    def hashed(weight: TensorProto) -> int:
+        return int.from_bytes(fingerprint.weight_hash(index.model, weight)[:6])
+
+    own = {value: hashed(weight) for value, weight in index.weights.items() if weight.data_type in elements.FLOATS}
     constants, weights, kernels, scaled = index.constants(), {}, {}, set()
     for node in index.main.walk():
-        weights.update(dict.fromkeys(node.outputs, sum(own.get(value, 0) for value in node.inputs) % (1 << 48)))
+        # Before opset 11, a Clip holds its bounds as attributes.
+        bounds = [from_array(np.array(a.f, np.float32)) for a in node.proto.attribute if node.operator == "Clip"]
+        total = sum(own.get(value, 0) for value in node.inputs) + sum(map(hashed, bounds))
+        weights.update(dict.fromkeys(node.outputs, total % (1 << 48)))
         varying = [value for value in node.reads if value not in constants]
         if len(varying) != 1 or not node.outputs:
             continue

@@ -13,7 +13,7 @@ from calib.core.errors import CalibError
 from calib.core.histogram import Floats
 from calib.exec import plan, probe, runtime
 from calib.exec.analysis import Analysis
-from calib.exec.model import load
+from calib.exec.model import Model, load
 from calib.exec.probe import COUNT, KERNEL, MAX, MEAN, MIN, RMS, WEIGHTS
 
 TOLERANCE = 1e-4
@@ -22,6 +22,8 @@ HALF_TOLERANCE = 5e-3
 """The same in a model that computes in 16 bits or fewer."""
 EXTREMES_FACTOR = 4
 """An extreme is one element, whose rounding does not average out. Its share is of the largest magnitude."""
+
+_BOUNDS = ("Clip", "Min", "Max")
 
 Pairs = list[tuple[TensorInfo, list[Tensor]]]
 
@@ -64,11 +66,12 @@ def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence
     }
     if not fits:
         options = plan.Options(runtime.configure(None, custom_ops), True, plan.DEFAULT_MEMORY, True)
+        positions = _reorder_inputs(loaded, dump, list(models))
         file, causes = _File(plan.Plan([loaded], options)), []
         kept = dump.probe if dump.probe is not None and dump.probe.shape[1:] == (len(probe.COLUMNS),) else None
         for at, info in models.items():
             try:
-                fits[at] = _pair(file, recorded[at], kept)
+                fits[at] = [(_placed(info, positions), found) for info, found in _pair(file, recorded[at], kept)]
             except CalibError as error:
                 causes.append(f"{error} (against {info.name})" if len(models) > 1 else str(error))
         if not fits:
@@ -77,6 +80,22 @@ def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence
         raise CalibError(f"{path} fits the models {' and '.join(map(str, fits))} of the dump: pick one with --model")
     [pairs] = fits.values()
     return Match(pairs, loaded.files)
+
+
+def _reorder_inputs(loaded: Model, dump: Dump, models: list[int]) -> dict[str, int]:
+    """Put inputs in their recorded order if they kept their names, which data goes by. Give the file's positions."""
+    inputs = loaded.proto.graph.input
+    positions = {input_.name: position for position, input_ in enumerate(inputs)}
+    infos = [*dump.catalog.tensors, *dump.catalog.skipped]
+    orders = ({info.name: info.key.position for info in infos if info.key[:3] == ("inputs", at, 0)} for at in models)
+    order = next((order for order in orders if order.keys() == positions.keys()), positions)
+    inputs.sort(key=lambda input_: order[input_.name])
+    return positions
+
+
+def _placed(info: TensorInfo, positions: dict[str, int]) -> TensorInfo:
+    fed = info.key[:3] == ("inputs", 0, 0)
+    return info._replace(key=info.key._replace(position=positions[info.name])) if fed else info
 
 
 class _File:
@@ -106,6 +125,8 @@ def _pair(file: _File, recorded: list[Tensor], kept: Floats | None) -> Pairs:
         for row in doubts:
             if row in lasting or values.changed(row, found[row]):
                 raise CalibError(f"{infos[row].name!r} is the first tensor that differs")
+        if lone := _lone_clips(file.analysis, values, recorded):
+            raise CalibError(f"{lone[0]!r} is the first tensor that differs: it is clipped in one model only")
     return list(zip(infos, found, strict=True))
 
 
@@ -167,6 +188,22 @@ class _Values:
 
     def _of(self, tensors: list[Tensor]) -> Floats:
         return self._kept[[tensor.row for tensor in tensors]]
+
+
+def _lone_clips(analysis: Analysis, values: _Values, recorded: list[Tensor]) -> list[str]:
+    """The Clips whose values the other model has without one, as it does where the probe stays within the bounds."""
+    if all(tensor.operator != "Clip" for tensor in [*analysis.tensors, *(t.info for t in recorded)]):
+        return []
+    added, clips, kept = [], {}, set[int]()
+    for row, (info, value) in enumerate(zip(analysis.tensors, analysis.values, strict=True)):
+        equals, node = values.equals(row), analysis.index.producers.get(value)
+        clips.update({tensor.row: tensor.name for tensor in equals if tensor.operator == "Clip"})
+        # An operator of another domain may have a Clip fused into it.
+        if node and (node.operator in _BOUNDS or "." in node.operator):
+            kept.update(tensor.row for tensor in equals)
+        if info.operator == "Clip" and equals and all(tensor.operator not in _BOUNDS for tensor in equals):
+            added.append(info.name)
+    return [*added, *(name for row, name in clips.items() if row not in kept)]
 
 
 def _lasting(analysis: Analysis, unmatched: set[int]) -> set[int]:

@@ -69,6 +69,8 @@ def _summarize_model(plan: Plan, model: int) -> Floats:
 class _Summing:
     """Its sums ignore the order of elements, so a tensor that a shortcut spares needs no tap."""
 
+    explores = True
+
     def __init__(self, analysis: Analysis) -> None:
         self.parts: dict[int, list[_Part]] = {}
         self._bodies = 0

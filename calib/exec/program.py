@@ -1,11 +1,13 @@
 """Run one graph, step by step, showing its tapped values to an observer."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 
 from onnx import TensorProto, numpy_helper
 
+from calib.core.errors import CalibError
 from calib.exec import control, cutting, elements
 from calib.exec.analysis import Analysis
 from calib.exec.graph import Graph, Node
@@ -15,7 +17,7 @@ from calib.exec.segment import Segment
 
 
 class Observer(Protocol):
-    """Receives tapped values a segment at a time."""
+    """Receives tapped values a segment at a time. For one with a true `explores`, each If runs both branches."""
 
     def enter(self, program: "Program") -> None:
         """A graph is about to run. Its constants are not shown: `Program.constant_values` gives them."""
@@ -70,8 +72,11 @@ class Program:
             inner.update(zip(body.graph.inputs, inputs, strict=True))
             return body.run(inner, observer)
 
-        inputs = [values[value] if value else None for value in node.inputs]
+        inputs: list[Any] = [values[value] if value else None for value in node.inputs]
         results = control.TABLE[node.operator](node, self.analysis.types, inputs, run_body)
+        if node.operator == "If" and getattr(observer, "explores", False):
+            with suppress(CalibError):  # A branch need not be able to run when it is not taken.
+                control.TABLE["If"](node, self.analysis.types, [~inputs[0]], run_body)
         return [results[node.outputs.index(value)] for value in outputs]
 
     @cached_property
