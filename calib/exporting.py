@@ -49,7 +49,9 @@ def export(
         raise CalibError(f"an AIMET version has no bearing on the format {to}")
     form, loaded, out = FORMATS[to], as_stats(stats), Path(path)
     dump = loaded.dump
-    atomic.check_output(out, [*loaded.sources, *filter(None, [loaded.path])])
+    # A dump knows its models by their names alone.
+    models = [out for info in dump.catalog.models if info.digest and info.name == out.name]
+    atomic.check_output(out, [*loaded.sources, *filter(None, [loaded.path]), *models])
     position = None if model is None else _position(dump, model)
     if for_model is None:
         if form.by_name and position is None and len(dump.catalog.models) > 1:

@@ -1,10 +1,8 @@
 """`calib.Recorder`."""
 
-import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -43,7 +41,10 @@ class Recorder:
         custom_ops: Sequence[PathLike] = (),
         memory: int | str | None = None,
     ) -> None:
-        paths = package.read(Path(models)).models if isinstance(models, str | os.PathLike) else list(map(Path, models))
+        if isinstance(models, Iterable) and not isinstance(models, str | bytes):
+            paths = [running.model_path(model) for model in models]
+        else:
+            paths = list(package.read(running.model_path(models)).models)
         if not paths:
             raise CalibError("a Recorder needs at least one model")
         settings = running.settings(minmax_only, memory, providers, custom_ops)

@@ -13,6 +13,7 @@ import onnxruntime
 
 from calib.core.dataset import DatasetInfo
 from calib.core.dump import Dump
+from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
@@ -39,9 +40,16 @@ def settings(
     return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, fixed)
 
 
+def model_path(model: PathLike) -> Path:
+    """Refuse a model that is in memory: a dump is tied to files."""
+    if not isinstance(model, str | os.PathLike):
+        raise CalibError(f"a model is given by its path, not as a {type(model).__name__}: save it with onnx.save first")
+    return Path(model)
+
+
 def executor(model: PathLike, settings: Settings, hooks: Sequence[Hook] = ()) -> Executor:
     """Open an ONNX file or a ONE package."""
-    return Executor(package.read(Path(model)), settings, hooks)
+    return Executor(package.read(model_path(model)), settings, hooks)
 
 
 def dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: DatasetInfo) -> Dump:

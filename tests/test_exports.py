@@ -196,7 +196,7 @@ def test_model_picks_one_of_a_pipeline(save, written):
 @pytest.mark.parametrize("form", FORMATS)
 def test_an_input_is_never_overwritten(simple, tmp_path, form):
     simple.save(tmp_path / "stats.h5")
-    for out, options in (("stats.h5", {}), ("model.onnx", {"for_model": tmp_path / "model.onnx"})):
+    for out, options in (("stats.h5", {}), ("model.onnx", {}), ("model.onnx", {"for_model": tmp_path / "model.onnx"})):
         before = (tmp_path / out).read_bytes()
         with pytest.raises(calib.CalibError, match="overwrite"):
             calib.export(tmp_path / "stats.h5", form, tmp_path / out, **options)

@@ -284,3 +284,10 @@ def peak(size):
 print(-peak(1) + peak(1 << 22))"""
     kilobytes = subprocess.run([sys.executable, "-c", script, path], capture_output=True, check=True).stdout
     assert int(kilobytes) < 24 * (16 << 10), "all 65 tensors of 16 MB were held at once"
+
+
+def test_dequantized_weights_multiply_in_float(save):
+    weights = (W * 9).astype(np.int8)
+    text = "g (float[4,8] x) => (float[4,8] y) { d = DequantizeLinear(w, scale) y = MatMul(x, d) }"
+    stats = calib.record(save(build(text, w=weights, scale=F(0.05))), feeds(XS))
+    assert_holds([stats["y"]], [x @ (weights * F(0.05)) for x in XS])

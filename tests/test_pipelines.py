@@ -143,3 +143,26 @@ def test_an_error_in_a_hook_reaches_the_caller(models):
     hook.tensor = lambda key, name, array: 1 / 0
     with pytest.raises(ZeroDivisionError):
         calib.record(models[0], feeds(XS), hooks=[hook])
+
+
+def test_a_carried_input_starts_from_its_initializer(save):
+    model = build("g (float[4,8] x, float[4,8] state) => (float[4,8] next) { next = Add(x, state) }", state=W[:4])
+    assert_holds([calib.record(save(model), feeds(XS), carry={"next": "state"})["next"]], np.cumsum(XS, 0) + W[:4])
+
+
+def test_a_session_gives_the_shape_of_an_optional(save):
+    path = save(build("g (optional(float[N,8]) x) => (float[N,8] y) { y = OptionalGetElement(x) }"))
+    assert (
+        calib.Recorder(path).session().get_inputs()[0].shape == onnxruntime.InferenceSession(path).get_inputs()[0].shape
+    )
+
+
+def test_a_model_in_memory_is_refused():
+    model = build(FIRST, w=W)
+    for call in (
+        lambda: calib.record(model, feeds(XS)),
+        lambda: calib.Recorder([model]),
+        lambda: calib.Recorder(model),
+    ):
+        with pytest.raises(calib.CalibError, match="given by its path"):
+            call()

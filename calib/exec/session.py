@@ -88,7 +88,8 @@ class Session:
 
     def _argument(self, name: str, declared: TypeProto) -> Argument:
         inferred = self._analysis.types[name]
-        shape = elements.shape(declared) or elements.shape(inferred) or ()
+        held = (t.optional_type.elem_type if t.HasField("optional_type") else t for t in (declared, inferred))
+        shape = next(filter(None, map(elements.shape, held)), ())
         return Argument(name, elements.spell(inferred), list(shape))
 
 

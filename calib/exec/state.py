@@ -38,7 +38,8 @@ class State:
     def complete(self, feed: Feed, carried: Feed) -> Feed:
         """A sample with every input. `carried` is what `following` gave for the sample before, or empty at first."""
         whole = self.fixed | ({} if self.starts_sequence(feed) else carried) | feed
-        return whole | {name: self._zeros(self._specs[name], whole) for name in self._carried if name not in whole}
+        unset = [name for name in self._carried if name not in whole and self._specs[name].required]
+        return whole | {name: self._zeros(self._specs[name], whole) for name in unset}
 
     def following(self, outputs: Mapping[str, Any]) -> Feed:
         """What a sample's outputs hand to the next."""
