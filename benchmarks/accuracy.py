@@ -1,12 +1,15 @@
 """Compare the accuracy of calib's INT8 models with that of ONNX Runtime's and NNCF's.
 
 Models and scores stay in benchmarks/.cache/accuracy. Peers run once; calib runs again unless `--keep` is given.
-`--latency` times the models that an earlier run left, and needs a quiet machine.
+`--latency` times the models that an earlier run left, and `--duration` times quantizing. Both need a quiet machine.
 """
 
 import argparse
 import json
 import multiprocessing
+import subprocess
+import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,6 +23,7 @@ from accuracy_quantizers import OURS, PEERS, preprocess
 from accuracy_scores import CACHE
 
 MODELS = ("resnet50", "minilm", "det", "distilgpt2")
+COMMAND = Path(sys.executable).with_name("calib")
 Result = dict[str, Any]
 
 
@@ -94,6 +98,23 @@ def latency(names: list[str], subsets: int, threads: int) -> None:
     tables.table(f"Milliseconds a sample, {threads} thread(s)", ["Model", "Float", "Most accurate peer", *OURS], rows)
 
 
+def duration(names: list[str]) -> None:
+    """Of the whole command, imports included."""
+    rows = []
+    for name in names:
+        model, data = zoo.model(name), CACHE / f"{name}-calibration-0.npz"
+        scores.feeds(name, "calibration")
+        with tempfile.TemporaryDirectory() as folder:
+            quantize = ["quantize", model, "stats.h5", "-o", "int8.onnx"]
+            seconds = []
+            for arguments in (["record", model, data, "-o", "stats.h5"], quantize, [*quantize, "--data", data]):
+                start = time.perf_counter()
+                subprocess.run([COMMAND, *arguments], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+                seconds.append(f"{time.perf_counter() - start:.1f}")
+        rows.append([name, *seconds])
+    tables.table(f"Seconds, with {scores.SAMPLES} samples", ["Model", "record", "quantize", "quantize --data"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=zoo.MODELS, default=MODELS)
@@ -101,10 +122,13 @@ def main() -> None:
     parser.add_argument("--subsets", type=int, default=3)
     parser.add_argument("--keep", action="store_true", help="reuse calib's earlier results too")
     parser.add_argument("--latency", action="store_true")
+    parser.add_argument("--duration", action="store_true")
     parser.add_argument("--threads", type=int, default=1, help="for --latency")
     arguments = parser.parse_args()
     if arguments.latency:
         latency(arguments.models, arguments.subsets, arguments.threads)
+    elif arguments.duration:
+        duration(arguments.models)
     else:
         accuracy(arguments.models, arguments.quantizers, arguments.subsets, arguments.keep)
     tables.hardware("onnxruntime", "nncf")

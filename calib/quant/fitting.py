@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from calib.core.ranges import Grid, Range
 from calib.quant import layers, placing, rounding
 from calib.quant.drafting import Draft, Fit
 from calib.quant.layers import Layer
@@ -20,6 +21,8 @@ _BLOCK = 1600
 """Correlations are kept only within blocks of so many inputs, which bounds time and memory."""
 _BATCH = 128
 _DAMPING = 0.01
+_ROUNDING = 1e-3
+"""Covers the error of the products, which is all that is left of them where the input is constant."""
 
 
 def fit(draft: Draft, trial: Trial) -> dict[str, Fit]:
@@ -31,13 +34,14 @@ def fit(draft: Draft, trial: Trial) -> dict[str, Fit]:
         if all(layer.input in visible and layer.channel_axis for layer in sharing)
     ]
     grids = placing.place(draft.network, draft.layers, draft.subject.target, draft.ranges).grids
-    inputs = {layer: _Inputs(layer) for sharing in groups for layer in sharing}
+    inputs = {
+        layer: _Inputs(layer, draft.subject.target.grid, draft.ranges[grids.get(layer.input, layer.input)])
+        for sharing in groups
+        for layer in sharing
+    }
     for tensors in trial.outputs(draft.network, [layer.input for layer in inputs]):
         for layer, own in inputs.items():
-            grid = draft.subject.target.grid
-            scale, below = grid.encode(*draft.ranges[grids.get(layer.input, layer.input)])
-            rows = _rows(layer, tensors[layer.input], -(-_ROWS // len(trial.feeds)), rng)
-            own.add(rows, np.rint(rows / np.float32(scale)).clip(-below, grid.steps - below) * np.float32(scale))
+            own.add(_rows(layer, tensors[layer.input], -(-_ROWS // len(trial.feeds)), rng))
     fits: dict[str, Fit] = {}
     for sharing in groups:
         seen = [inputs.pop(layer) for layer in sharing]
@@ -50,7 +54,7 @@ def fit(draft: Draft, trial: Trial) -> dict[str, Fit]:
             power = sum(each.covariance() for each in seen)
             rounded = _rounded(kernel, scales, np.asarray(power), draft.subject.target.weight_limit)
         for layer, each in zip(sharing, seen, strict=True):
-            exact, seen_rounded = each.sums / each.count
+            exact, seen_rounded = each.sums * each.step / each.count
             fits[layer.name] = Fit(
                 rounded, scales, layer.response(kernel, exact) - layer.response(rounded, seen_rounded)
             )
@@ -58,9 +62,11 @@ def fit(draft: Draft, trial: Trial) -> dict[str, Fit]:
 
 
 class _Inputs:
-    """Sums over the vectors that meet a layer's weights."""
+    """Sums over the vectors that meet a layer's weights, in steps of their grid."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, grid: Grid, whole: Range) -> None:
+        self.step, below = grid.encode(*whole)
+        self._levels = -below, grid.steps - below
         groups, _, channels, taps = layer.kernel.shape
         width = channels * (1 if layer.node.operator == "ConvTranspose" else taps)
         parts = next(parts for parts in range(-(-width // _BLOCK), width + 1) if not width % parts)
@@ -71,11 +77,12 @@ class _Inputs:
         self._centred = layer.has_free_bias
         self._origin: Array | None = None
 
-    def add(self, rows: Array, rounded: Array) -> None:
+    def add(self, rows: Array) -> None:
         if not len(rows):
             return
         self.count += len(rows)
-        self.sums += [each.sum(0, np.float64) for each in (rows, rounded)]
+        rows = rows / np.float32(self.step)
+        self.sums += [each.sum(0, np.float64) for each in (rows, np.rint(rows).clip(*self._levels))]
         if self._origin is None:
             # Products about a point near the mean lose little to cancellation.
             self._origin = rows.mean(0) * self._centred
@@ -94,12 +101,13 @@ class _Inputs:
         """By block. Correlations that few vectors show are partly chance, and so are shrunk."""
         self._flush()
         power, size = self._products / np.float64(self.count), self._products.shape[1]
+        floor = _ROUNDING * np.einsum("bii->bi", power).mean(1, keepdims=True) + 1e-30
         if self._centred:
             mean = (self.sums[0] / self.count - self._origin).reshape(len(power), size, 1)
             power -= mean * mean.swapaxes(1, 2)
         diagonal = np.einsum("bii->bi", power)
         diagonal[:] = diagonal.clip(0) * (1 + size / self.count / 4)
-        diagonal += _DAMPING * diagonal.mean(1, keepdims=True) + 1e-30
+        diagonal += _DAMPING * diagonal.mean(1, keepdims=True) + floor
         return np.asarray(power)
 
 

@@ -95,14 +95,15 @@ class Observed:
 
 def _estimated(low: Floats, high: Floats, mean: float, power: float) -> Channels:
     """Share out a tensor's mean and power. Rare values set the extremes, so both grow more slowly than those."""
-    width, middle = high - low, (low + high) / 2
-    if np.median(high) > -4 * low.min():
-        # After a rectifier, values crowd at the low end.
+    width = high - low
+    if low.min() >= 0 or (np.isclose(low, low.min(), rtol=0.01).mean() > 0.25 and high.max() > -4 * low.min()):
+        # Many channels end at one floor, as after a Relu or a Gelu, and their values crowd near zero.
         floor, shares = low.clip(0), width**0.6
         means = (floor + shares * (mean - floor.mean()) / (shares.mean() or 1)).clip(low, high)
     else:
-        # A small offset of the middle is more often a chance extreme than a mean.
-        means = np.sign(middle) * (np.abs(middle) - 0.15 * width).clip(0)
+        # A small offset is more often a chance extreme than a mean.
+        offsets = low + width * np.clip((mean - low.mean()) / (width.mean() or 1), 0, 1)
+        means = np.sign(offsets) * (np.abs(offsets) - 0.15 * width).clip(0)
     shares = width**1.5
     variance = shares * (power - np.square(means).mean()) / (shares.mean() or 1)
     return Channels(low, high, means, variance.clip(np.square(width) / 4096, np.square(width) / 4))

@@ -1,4 +1,4 @@
-"""Try candidates on real data, keep the best, and confirm it on samples that had no part in the choice."""
+"""Try candidates on real data, keep the best, and confirm it on samples that were held back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,6 +44,8 @@ class _Candidate(NamedTuple):
     recipe: Recipe
     score: float
     changes: dict[str, str]
+    parent: "_Candidate | None" = None
+    """The one that it beat."""
 
 
 @dataclass
@@ -58,9 +60,11 @@ class Search:
     def run(self, start: Draft, recipe: Recipe, min_sqnr: float | None) -> tuple[Draft, Outcome]:
         """Improve on `start`, which came from `recipe`. What the user fixed in that stays."""
         best = self._rounding(self._recipes(_Candidate(start, recipe, self._score(start), {})))
-        before, after = (self.held.score(handoff.write(draft)) for draft in (start, best.draft))
-        draft, kept = (best.draft, list(best.changes.values())) if after >= before else (start, [])
-        after, unit = max(after, before), "" if self.held.metric else " dB"
+        before = self.held.score(handoff.write(start))
+        # Undo the latest changes until the rest hold up.
+        while (after := self.held.score(handoff.write(best.draft)) if best.parent else before) < before:
+            best = best.parent or best
+        draft, kept, unit = best.draft, list(best.changes.values()), "" if self.held.metric else " dB"
         if min_sqnr is not None:
             spared = sensitivity.reach(draft, min_sqnr, self.samples, self.held, self._tick)
         else:
@@ -82,7 +86,7 @@ class Search:
 
     def _better(self, best: _Candidate, draft: Draft, recipe: Recipe, **change: str) -> _Candidate:
         score = self._score(draft)
-        return _Candidate(draft, recipe, score, best.changes | change) if score > best.score else best
+        return _Candidate(draft, recipe, score, best.changes | change, best) if score > best.score else best
 
     def _recipes(self, best: _Candidate) -> _Candidate:
         subject, given = best.draft.subject, best.recipe
