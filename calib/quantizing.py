@@ -17,7 +17,7 @@ from calib.exec.parallelism import cpus
 from calib.exec.plan import Plan
 from calib.exec.runtime import Provider
 from calib.exec.state import State
-from calib.feeding import open_dataset
+from calib.feeding import open_dataset, set_files
 from calib.io import atomic
 from calib.loading import StatsOrPath, as_stats
 from calib.quant import drafting, guarding, handoff, resting, saving, subject, summary, targets, trials
@@ -91,7 +91,8 @@ def quantize(
     executor = Executor(Wiring([Path(model)]), replace(settings, carry={}, fixed={}))
     plan, state = executor.plan, _state(executor.plan, loaded.dump, settings)
     dataset = open_dataset(data, state.inputs, **data_options) if searching else None
-    inputs = [*executor.files, *loaded.sources, *filter(None, [loaded.path]), *(dataset.files if dataset else ())]
+    inputs = [*executor.files, *set_files(set), *loaded.sources, *filter(None, [loaded.path])]
+    inputs += dataset.files if dataset else ()
     atomic.check_output(path, inputs)
 
     match = matching.match(loaded.dump, Path(model), None, settings.custom_ops)

@@ -60,9 +60,8 @@ def test_targets(example_model, example_data, example_dump, tmp_path, options, a
     stored, every = weights(out), onnx.load(out).graph.node
     assert layers(out) == [(activations, "int8")] * 5
     assert {abs(array).max() for array in stored.values() if array.dtype == np.int8 and array.ndim > 1} == {limit}
-    assert centred == all(stored[node.input[2]] == 0 for node in every if node.op_type == "QuantizeLinear") or (
-        activations == "uint8"
-    )
+    zeros = {int(stored[node.input[2]]) for node in every if node.op_type == "QuantizeLinear"}
+    assert zeros == {0 if centred else np.iinfo(activations).min}  # No tensor of the example is negative.
     assert any(array.dtype == np.int32 for array in stored.values()) == (options["target"] != "tensorrt")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -221,6 +220,21 @@ def test_a_fixed_input_folds_its_if_and_other_values_are_refused(quantize):
     assert sqnr(path, out, [{**feed, "rate": np.array(16000)} for feed in SAMPLES]) > 30
     with pytest.raises(Exception, match="quantized for rate=16000"):
         outputs(out, [{**SAMPLES[0], "rate": np.array(8000)}])
+
+
+def test_data_and_fixed_values_are_never_overwritten(save, tmp_path):
+    path, rate, data = save(build(BRANCHES, high=np.array(1), w=W, v=W.T)), tmp_path / "rate.npy", tmp_path / "x.npy"
+    np.save(rate, np.array(1))
+    np.save(data, rand(4, 8))
+    stats = calib.record(path, SAMPLES, set={"rate": 1})
+    for out in (rate, data):
+        with pytest.raises(calib.CalibError, match="overwrite the input"):
+            calib.quantize(path, stats, out, data=data, set={"rate": rate})
+
+
+def test_weights_that_no_integer_operator_takes_are_named(quantize):
+    text = 'g (float[4,8] x) => (float[4,8] y) { a = MatMul(x, w) y = Einsum<equation="ij,jk->ik">(a, w) }'
+    assert quantize(build(text, w=W))[2].floats == {"since Einsum has no Q/DQ form": ["y"]}
 
 
 def test_a_branch_that_never_ran_stays_in_float_and_is_named(quantize):
