@@ -70,6 +70,11 @@ def test_targets(example_model, example_data, example_dump, tmp_path, options, a
     assert np.square(actual - wanted).sum() < 1e-3 * np.square(wanted).sum()
 
 
+def test_a_layer_goes_by_the_name_that_a_comparison_shows(example_model, example_dump, tmp_path):
+    result = calib.quantize(example_model, example_dump, tmp_path / "int8.onnx", exclude="relu3_out")
+    assert result.floats == {"as asked": ["conv3"]}
+
+
 def test_method_sets_the_range(quantize):
     def top(**options):
         out = quantize(two_layers(), smooth=False, target="x86-vnni", **options)[1]
@@ -85,6 +90,7 @@ def test_method_sets_the_range(quantize):
     ("options", "wanted"),
     [
         ({"exclude": "a"}, [False, True]),
+        ({"exclude": "b"}, [True, False]),
         ({"exclude": ["sec*"]}, [True, False]),
         ({"include": ["first"]}, [True, False]),
         ({"include": "MatMul", "exclude": "y"}, [True, False]),

@@ -23,30 +23,37 @@ def label(node: Node) -> str:
 
 
 def excluded(
-    nodes: Sequence[Node], weights: Sequence[str], include: Sequence[str], exclude: Sequence[str]
+    network: Network, nodes: Sequence[Node], constants: set[str], include: Sequence[str], exclude: Sequence[str]
 ) -> set[Node]:
-    """Those of `nodes` that the user's patterns leave in float. `weights` are the names of constants."""
-    constants = set(weights)
+    """Those of `nodes` that the user's patterns leave in float. One that names no layer may name a layer's input."""
+    readers = network.readers()
+    own = {node: _names(network, readers, node, constants) for node in nodes}
+    read = {node: [*node.proto.input[:2], *node.inputs[:2]] for node in nodes}
 
-    def matching(flag: str, patterns: Sequence[str]) -> set[Node]:
-        found: set[Node] = set()
-        for pattern in patterns:
-            wildcard = pattern.replace("[", "[[]")  # Brackets are common in names.
-            own = {node for node in nodes if any(fnmatchcase(name, wildcard) for name in _names(node, constants))}
-            if not own:
-                examples = ", ".join(repr(label(node)) for node in nodes[:3])
-                raise CalibError(
-                    f"{flag} {pattern!r} matches no layer's name, operator, output or weights, such as {examples}"
-                )
-            found |= own
-        return found
+    def matching(flag: str, pattern: str) -> set[Node]:
+        wildcard = pattern.replace("[", "[[]")  # Brackets are common in names.
+        for names in (own, read):
+            if found := {node for node in nodes if any(fnmatchcase(name, wildcard) for name in names[node] if name)}:
+                return found
+        examples = ", ".join(repr(label(node)) for node in nodes[:3])
+        raise CalibError(
+            f"{flag} {pattern!r} matches no layer with weights, nor its tensors. The layers are {examples}..."
+        )
 
-    return (set(nodes) - matching("--include", include) if include else set()) | matching("--exclude", exclude)
+    wanted = set[Node]().union(*(matching("--include", pattern) for pattern in include)) or set(nodes)
+    return (set(nodes) - wanted).union(*(matching("--exclude", pattern) for pattern in exclude))
 
 
-def _names(node: Node, constants: set[str]) -> list[str]:
-    read = [name for name in node.proto.input if name in constants]
-    return [node.proto.name, node.proto.op_type, *node.proto.output, *node.outputs, *read]
+def _names(network: Network, readers: dict[str, list[Node]], node: Node, constants: set[str]) -> list[str]:
+    names = [node.proto.name, node.proto.op_type, *node.proto.output, *node.outputs]
+    names += [name for name in node.proto.input if name in constants]
+    # A comparison shows a layer's error only after its bias and its Relu.
+    while len(following := readers[node.outputs[0]]) == 1 and following[0].operator in ("Add", "Relu", "Clip"):
+        node = following[0]
+        if sum(name not in network.weights for name in node.reads) > 1:
+            break
+        names += node.outputs
+    return names
 
 
 def flaw(layer: Layer, observed: Mapping[str, Observed]) -> str:

@@ -72,7 +72,7 @@ def study(
     network, notes, decided = preparing.prepare(index, fixed, target.opset)
     observed, found, stored = observe(network, index, match), layers.find(network), tables.find(network)
     nodes = [*(layer.node for layer in found), *stored]
-    refused = dict.fromkeys(selecting.excluded(nodes, list(index.constants()), include, exclude), "as asked")
+    refused = dict.fromkeys(selecting.excluded(network, nodes, index.constants(), include, exclude), "as asked")
     refused = {layer.node: f"since {why}" for layer in found if (why := selecting.flaw(layer, observed))} | refused
     refused |= _unreachable(network, set(nodes))
     kept = [layer for layer in found if layer.node not in refused]
