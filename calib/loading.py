@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from calib.core.errors import CalibError
 from calib.io import dumpfile, minmaxfile
+from calib.io.readers import files
 from calib.stats import Stats
 
 StatsOrPath = Stats | str | os.PathLike[str]
@@ -13,8 +13,7 @@ StatsOrPath = Stats | str | os.PathLike[str]
 def load(path: str | os.PathLike[str]) -> Stats:
     """Read a dump, ONE's min/max HDF5, or the `minmax.bin` of ONE's runtime."""
     file = Path(path)
-    if not file.is_file():
-        raise CalibError(f"there is no file {file}")
+    files.check(file)
     return Stats(minmaxfile.read(file) or dumpfile.read(file), file)
 
 

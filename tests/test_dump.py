@@ -83,3 +83,15 @@ def test_a_later_recording_loads_its_kernels_without_the_compiler(example_model,
     script = "import sys, calib; print(calib.record(*sys.argv[1:]).samples, 'numba.np.linalg' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", script, example_model, example_data], capture_output=True, text=True)
     assert result.stdout.split() == ["256", "False"], result.stderr
+
+
+def test_what_is_no_dump_is_named(tmp_path):
+    (tmp_path / "pointer.h5").write_text("version https://git-lfs.github.com/spec/v1\n")
+    for path, cause in ((tmp_path, "a folder"), (tmp_path / "pointer.h5", "Git LFS pointer")):
+        with pytest.raises(calib.CalibError, match=cause):
+            calib.load(path)
+
+
+def test_an_output_that_links_to_itself_is_refused(tmp_path, cli, example_model, example_data):
+    (tmp_path / "loop.h5").symlink_to("loop.h5")
+    assert "not a regular file" in cli("record", example_model, example_data, "-o", "loop.h5", status=1).stderr

@@ -13,7 +13,7 @@ def check_output(out: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse an output that cannot be written or is one of `inputs`, under any name. Call it before the work starts."""
     if not out.parent.is_dir():
         raise CalibError(f"cannot write {out}: there is no folder {out.parent}")
-    if not out.exists():
+    if not os.path.lexists(os.path.realpath(out)):
         return
     if not out.is_file():
         raise CalibError(f"cannot write {out}: it is {'a folder' if out.is_dir() else 'not a regular file'}")

@@ -47,7 +47,7 @@ class Checkpoint:
     """The files of one run. Those of an earlier run stay as they are until `save` is first called."""
 
     def __init__(self, out: Path) -> None:
-        target = out.resolve()
+        target = Path(os.path.realpath(out))
         self.out, self.folder = out, target.with_name(f"{target.name}.checkpoint")
         self.rows_bytes = 0
         self._state, self._rows = self.folder / "state", self.folder / f"rows-{secrets.token_hex(4)}"

@@ -17,7 +17,8 @@ def check(path: Path) -> None:
     """Refuse what is not a file with data in it."""
     with reading(path, "a file"):
         if not path.is_file():
-            raise CalibError(f"{path} is not a regular file" if path.exists() else f"there is no file {path}")
+            kind = "a folder, not a file" if path.is_dir() else "not a regular file"
+            raise CalibError(f"{path} is {kind}" if path.exists() else f"there is no file {path}")
         with path.open("rb") as file:
             start = file.read(len(LFS_POINTER))
     if start == LFS_POINTER:
