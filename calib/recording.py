@@ -91,7 +91,8 @@ def record(
             work = tasks.prepare(model, settings, executor, data, data_options, dataset, workers or 1)
             results = cluster.run(work, executor, samples, total, journal.carried, scheduler, client)
         else:
-            results = threads.run(executor, samples, workers or executor.workers, journal.carried)
+            left = total and total - journal.samples
+            results = threads.run(executor, samples, workers or executor.workers, journal.carried, left)
         with closing(results):
             for each in results:
                 journal.add(each)

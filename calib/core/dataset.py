@@ -11,6 +11,11 @@ Feed = dict[str, Any]
 """Input names to C-contiguous arrays of the inputs' types; lists of them for sequences, None for empty optionals."""
 
 
+def weight(feed: Feed) -> int:
+    """The bytes of a sample's arrays."""
+    return sum(getattr(value, "nbytes", 0) for value in feed.values())
+
+
 class InputSpec(NamedTuple):
     """One input that a model takes."""
 

@@ -22,8 +22,8 @@ PAGE, PAGES = 128, 512
 """Bins in a page, and pages in a histogram."""
 LANES = 4
 """Neighbouring elements count in separate lanes: adding to one counter again and again stalls the processor."""
-BLOCK = 1 << 11
-"""Elements that fit the first cache with room to spare."""
+BLOCK = 256
+"""So few elements that the processor finds their extremes while it counts the next."""
 DIRECT_LIMIT = 1 << 10
 """Below this many elements, emptying the lanes costs more than it saves."""
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from calib.core.dataset import Feed, Sample
+from calib.core.dataset import Feed, Sample, weight
 from calib.core.errors import CalibError
 from calib.exec import probe
 from calib.exec.accumulator import Finished, digest
@@ -22,8 +22,9 @@ from calib.exec.observers import Recording
 from calib.exec.program import Program
 from calib.exec.schedule import Taps
 
-BATCH_SECONDS = (0.04, 0.3)
-"""Committing a batch has a fixed cost, but threads idle during the last. So batches lengthen as the run goes on."""
+BATCH_SECONDS = 0.3
+BATCH_BYTES = 8 << 20
+"""Of its samples, which a batch holds until it ends."""
 MAX_BATCH = 256
 
 
@@ -40,9 +41,12 @@ class Batch:
 
 
 def run(
-    executor: Executor, samples: Iterable[Sample], workers: int, carried: Feed | None = None
+    executor: Executor, samples: Iterable[Sample], workers: int, carried: Feed | None = None, count: int | None = None
 ) -> Generator[Batch, None, None]:
-    """Give batches in order, then raise the first error if there was one. Closing it stops the threads."""
+    """Give batches in order, then raise the first error if there was one. Closing it stops the threads.
+
+    `count` is how many samples there are, if that is known.
+    """
     crew = _Crew(executor)
     if executor.hooks:
         # Hooks are called in order and on the caller's thread, so there is nothing to overlap.
@@ -57,7 +61,7 @@ def run(
     try:
         # The dump will need it, and now is when threads would wait for one another to open sessions.
         probed = pool.submit(probe.summarize, executor.plan)
-        for group in crew.groups(samples):
+        for group in crew.groups(samples, workers, count):
             previous = pool.submit(crew.run, group, previous)
             pending.append(previous)
             while pending and (len(pending) > workers + workers // 2 or pending[0].done()):
@@ -89,25 +93,30 @@ class _Crew:
     def __init__(self, executor: Executor) -> None:
         self.executor, self.stopped = executor, threading.Event()
         self.reading_error: Exception | None = None
-        self._size, self._began = 1, time.perf_counter()
+        self._size = 1
         self._idle: list[Recording] = []
         self._free_bytes, self._running, self._memory = executor.plan.options.memory, 0, threading.Condition()
 
-    def groups(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        """Draw samples in groups. With carried state a group ends where a sequence does, if that is soon."""
+    def groups(self, samples: Iterable[Sample], workers: int, count: int | None) -> Iterator[list[Sample]]:
+        """Draw samples in groups. With carried state a group ends where a sequence does, if that is soon.
+
+        Committing a batch has a fixed cost, but threads idle during the last. So a group is a small share of what is
+        left, or of what has gone by if the end is not known.
+        """
         state = self.executor.state
         group: list[Sample] = []
         try:
-            for sample in samples:
+            for drawn, sample in enumerate(samples):
+                size = min(self._size, 1 + (drawn // 8 if count is None else (count - drawn) // 2) // workers)
                 if state.carry:
                     feed = sample.load()
-                    if len(group) >= self._size * (1 if state.starts_sequence(feed) else 16):
+                    if len(group) >= size * (1 if state.starts_sequence(feed) else 16):
                         yield group
                         group = []
                     group.append(sample._replace(load=feed.copy))
                 else:
                     group.append(sample)
-                    if len(group) >= self._size:
+                    if len(group) >= size:
                         yield group
                         group = []
         except Exception as error:  # The samples before it still count.
@@ -141,8 +150,9 @@ class _Crew:
                 return batch
             done.append(sample._replace(load=feed.copy))
         each = (time.perf_counter() - started) / len(group)
-        seconds = min(BATCH_SECONDS[0] + (started - self._began) / 50, BATCH_SECONDS[1])
-        self._size = max(1, min(int(seconds / each), 2 * len(group), MAX_BATCH))
+        self._size = max(
+            1, min(int(BATCH_SECONDS / each), BATCH_BYTES // max(weight(feed), 1), 4 * len(group), MAX_BATCH)
+        )
         return batch
 
     def deliver(self, batch: Batch) -> Iterator[Batch]:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from calib.core import blocks
-from calib.core.dataset import Feed, Sample
+from calib.core.dataset import Feed, Sample, weight
 from calib.core.errors import CalibError, needs_extra
 from calib.exec.accumulator import digest
 from calib.exec.executor import Executor
@@ -99,17 +99,17 @@ class _Cutter:
 
     def stretches(self, samples: Iterable[Sample]) -> Iterator[_Stretch]:
         """A stretch ends where a sequence does, if that is soon."""
-        stretch, weight = None, 0
+        stretch, held = None, 0
         try:
             for sample in samples:
                 feed = {} if self._by_position else sample.load()
                 starts = self._state.starts_sequence(feed)
-                if stretch and (len(stretch.samples) >= self._size * (1 if starts else 16) or weight >= TASK_BYTES):
+                if stretch and (len(stretch.samples) >= self._size * (1 if starts else 16) or held >= TASK_BYTES):
                     yield stretch
-                    stretch, weight = None, 0
+                    stretch, held = None, 0
                 stretch = stretch or _Stretch([], not starts)
                 stretch.samples.append(sample if self._by_position else sample._replace(load=feed.copy))
-                weight += sum(getattr(value, "nbytes", 0) for value in feed.values())
+                held += weight(feed)
         except Exception as error:  # The samples before it still count.
             self.reading_error = error
         if stretch:

@@ -94,7 +94,7 @@ def record_stretch(work: Work, samples: Sequence[Sample] | Sequence[int], carrie
     journal, failure, started = Journal(opened.executor.plan), None, time.perf_counter()
     drawn: Any = opened.read(work.source, samples) if work.source else samples  # type: ignore[arg-type]
     try:
-        with closing(threads.run(opened.executor, drawn, work.workers, carried)) as batches:
+        with closing(threads.run(opened.executor, drawn, work.workers, carried, len(samples))) as batches:
             for batch in batches:
                 journal.add(batch)
     except CalibError as error:
