@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from calib.core.errors import CalibError
-from calib.quant import handoff
+from calib.quant import handoff, placing
 from calib.quant.drafting import Draft
 from calib.quant.layers import Layer
 from calib.quant.trials import Trial
@@ -21,6 +21,8 @@ _MOST_PROBES = 96
 """A deeper model is measured in runs of neighbouring layers."""
 _PER_VALUE = 64
 """Moving a value in and out of float costs about as much as this many multiplications."""
+_PER_DETOUR = 128
+"""For each value that no longer stays in integers. A float convolution takes the sums after it into float too."""
 _RETRIED = 12
 
 Tick = Callable[[], None]
@@ -33,9 +35,18 @@ def spare(draft: Draft, trial: Trial, tick: Tick) -> list[set[str]]:
     sizes = {layer.name: layer.weight.size for layer in draft.layers}
     spent = subject.total - sum(sizes.values())
 
+    def integer_values(floats: set[str]) -> float:
+        kept = [layer for layer in subject.layers if layer.name in sizes and layer.name not in floats]
+        grids = placing.place(subject.network, kept, subject.target, subject.usable).grids
+        return sum(subject.observed[name].size for name in grids if name in subject.observed)
+
+    most = integer_values(set())
+
     def fits(names: set[str]) -> bool:
-        light = spent + sum(sizes[name] for name in names) <= MOST_WEIGHTS * subject.total
-        return light and sum(work[name] for name in names) <= MOST_WORK * sum(work.values())
+        if spent + sum(sizes[name] for name in names) > MOST_WEIGHTS * subject.total:
+            return False
+        cost = sum(work[name] for name in names) + _PER_DETOUR * (most - integer_values(names))
+        return cost <= MOST_WORK * sum(work.values())
 
     sets: list[set[str]] = [set()]
     for name in _ranked(draft, [name for name in sizes if fits({name})], trial, tick)[: 2 * MOST_FLOATS]:
