@@ -75,6 +75,13 @@ def test_a_layer_goes_by_the_name_that_a_comparison_shows(example_model, example
     assert result.floats == {"as asked": ["conv3"]}
 
 
+def test_the_pool_after_a_float_layer_runs_in_float(example_model, example_dump, tmp_path):
+    calib.quantize(example_model, example_dump, tmp_path / "int8.onnx", exclude="conv1", target="x86-vnni")
+    kernels(tmp_path / "int8.onnx")
+    order = [node.op_type for node in onnx.load(tmp_path / "int8.optimized.onnx").graph.node]
+    assert order.index("MaxPool") < order.index("QuantizeLinear")
+
+
 def test_method_sets_the_range(quantize):
     def top(**options):
         out = quantize(two_layers(), smooth=False, target="x86-vnni", **options)[1]

@@ -16,6 +16,7 @@ from calib.quant import layers, placing, rounding, tables
 from calib.quant.drafting import Draft
 from calib.quant.layers import Layer
 from calib.quant.network import Array, Network, operation, peaks
+from calib.quant.placing import Placement
 from calib.quant.targets import Target
 
 _TYPES = {"uint8": QuantType.QUInt8, "int8": QuantType.QInt8, "int16": QuantType.QInt16, "uint16": QuantType.QUInt16}
@@ -37,6 +38,7 @@ def write(draft: Draft) -> Network:
     stored = tables.prepare(network, draft.tables)
     placement = placing.place(network, chosen, target, draft.ranges)
     ranges = {name: draft.ranges[placement.grids.get(name, name)] for name in placement.readers}
+    _keep_pools_in_float(network, placement)
     request = _Request(network)
     for sharing in layers.by_weight(chosen):
         scales = rounding.settle(replace(draft, ranges=ranges), sharing)
@@ -60,6 +62,20 @@ def write(draft: Draft) -> Network:
     tables.look_up_first(network)
     network.prune()
     return network
+
+
+def _keep_pools_in_float(network: Network, placement: Placement) -> None:
+    """ONNX Runtime would round ahead of a float MaxPool, and pool in integers with a kernel many times slower.
+
+    A Clip that is too wide to change any number stands in its way.
+    """
+    for node in list(network.main.walk()):
+        name = node.outputs[0]
+        if node.operator == "MaxPool" and name in placement.readers and name not in placement.grids:
+            widest = np.finfo(np.float32).max
+            ends = [network.add_weight(f"{name}_end", np.array(end)) for end in (-widest, widest)]
+            node.outputs[0] = network.fresh(f"{name}_pooled")
+            network.insert(operation("Clip", [node.outputs[0], *ends], name))
 
 
 def _subtract_bias(layer: Layer) -> None:
