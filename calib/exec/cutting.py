@@ -10,7 +10,7 @@ from calib.exec import elements
 from calib.exec.graph import Node
 from calib.exec.inference import Types
 
-CACHE_BYTES = 8 << 20
+CACHE_BYTES = 4 << 20
 LIGHT_BYTES = 32 << 20
 MAX_NODES = 500
 """ONNX Runtime's set-up time grows faster than the number of outputs."""
