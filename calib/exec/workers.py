@@ -25,7 +25,7 @@ from calib.exec.schedule import Taps
 BATCH_SECONDS = 0.3
 BATCH_BYTES = 8 << 20
 """Of its samples, which a batch holds until it ends."""
-MAX_BATCH = 256
+MAX_BATCH = 32
 
 
 @dataclass
