@@ -1,5 +1,7 @@
 """The command's entry point: its verbs, and how errors end it."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -44,6 +46,9 @@ def _calib(
 def main() -> None:
     """Run the command. Bad input ends it with one message and status 1."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # Searching for garbage among the libraries' objects, at import and at exit, took a fifth of a short command.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
