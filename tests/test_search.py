@@ -76,8 +76,10 @@ def test_min_sqnr_leaves_only_what_it_must(chain, out):
 
 
 def test_the_users_metric_decides_and_held_back_samples_can_overrule_it(save, out):
-    path = save(build("g (float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }", w=normal(8, 8)))
-    samples = feeds(rand(4, 8, n=40))
+    wide = np.geomspace(1, 30, 8, dtype=F)
+    path = save(build("g (float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }", w=normal(8, 8) / wide[:, None]))
+    # Without smoothing, channels this far apart are clearly worse on any processor.
+    samples = feeds([x * wide for x in rand(4, 8, n=40)])
     stats = calib.record(path, samples)
     calib.quantize(path, stats, out)
     plain = outputs(out, samples)
@@ -89,7 +91,10 @@ def test_the_users_metric_decides_and_held_back_samples_can_overrule_it(save, ou
     assert worst.outcome.after > worst.outcome.before
 
     def two_faced(wanted, actual):
-        return error(wanted, actual) * (1 if len(wanted) == 30 else -1)
+        """On the held-back samples, any departure from the plain model counts against a candidate."""
+        if len(wanted) == 30:
+            return error(wanted, actual)
+        return -sum(np.abs(plain - each["y"]).max(axis=(1, 2)).min() for each in actual)
 
     assert not calib.quantize(path, stats, out, data=samples, metric=two_faced).outcome.kept
     np.testing.assert_array_equal(outputs(out, samples), plain)

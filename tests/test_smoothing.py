@@ -118,7 +118,7 @@ def gain(path, samples, unseen):
     """The dB that smoothing adds. The smoothed model is left beside the float one."""
     stats, out, figures = calib.record(path, samples), path.with_name("int8.onnx"), []
     for smooth in (False, True):
-        calib.quantize(path, stats, out, smooth=smooth)
+        calib.quantize(path, stats, out, smooth=smooth, target="x86")  # The same on every processor.
         figures.append(sqnr(path, out, unseen))
     assert all(map(all, layers(out)))
     return figures[1] - figures[0]
@@ -135,7 +135,7 @@ def test_outliers_after_a_normalization_move_into_it(save):
 
 @pytest.mark.parametrize(("activation", "seams"), [("Relu", 0), ("HardSwish", 2)])
 def test_a_depthwise_convolution_is_equalized(save, activation, seams):
-    wide = np.geomspace(1, 40, C, dtype=F)[:, None, None, None]
+    wide = np.geomspace(1, 100, C, dtype=F)[:, None, None, None]
     text = f"""g (float[1,8,8,8] x) => (float[1,8,6,6] y) {{
         a = Conv(x, w) r = {activation}(a) y = Conv<group=8>(r, d) }}"""
     path = save(build(text, w=normal(C, C, 1, 1) * wide, d=normal(C, 1, 3, 3) / wide))
