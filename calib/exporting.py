@@ -51,7 +51,7 @@ def export(
     dump = loaded.dump
     # A dump knows its models by their names alone.
     models = [out for info in dump.catalog.models if info.digest and info.name == out.name]
-    atomic.check_output(out, [*loaded.sources, *filter(None, [loaded.path]), *models])
+    atomic.check_output(out, [*loaded.files, *models])
     position = None if model is None else _position(dump, model)
     if for_model is None:
         if form.by_name and position is None and len(dump.catalog.models) > 1:

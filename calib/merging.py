@@ -135,6 +135,4 @@ def _difference(a: Dump, b: Dump) -> str:
 
 
 def _files(dump: StatsOrPath) -> list[Path]:
-    if isinstance(dump, Stats):
-        return [*dump.sources, *([dump.path] if dump.path else [])]
-    return [Path(dump)]
+    return dump.files if isinstance(dump, Stats) else [Path(dump)]

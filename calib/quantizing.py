@@ -91,7 +91,7 @@ def quantize(
     executor = Executor(Wiring([Path(model)]), replace(settings, carry={}, fixed={}))
     plan, state = executor.plan, _state(executor.plan, loaded.dump, settings)
     dataset = open_dataset(data, state.inputs, **data_options) if searching else None
-    inputs = [*executor.files, *set_files(set), *loaded.sources, *filter(None, [loaded.path])]
+    inputs = [*executor.files, *set_files(set), *loaded.files]
     inputs += dataset.files if dataset else ()
     atomic.check_output(path, inputs)
 

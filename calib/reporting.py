@@ -11,7 +11,7 @@ from calib.loading import StatsOrPath, as_stats
 def report(stats: StatsOrPath, out: str | os.PathLike[str]) -> Path:
     """Write a dump's findings, table and plots as one HTML file that works offline, and give its path."""
     stats, path = as_stats(stats), Path(out)
-    atomic.check_output(path, [*stats.sources, *filter(None, [stats.path])])
+    atomic.check_output(path, stats.files)
     html = page(stats.dump, stats.sqnr, stats.findings())
     with atomic.replacing(path) as temporary:
         temporary.write_text(html, encoding="utf-8", errors="backslashreplace")

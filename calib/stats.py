@@ -57,6 +57,11 @@ class Stats(RangeStats, InspectStats):
         """The models and data that it was just recorded from, which no output may overwrite."""
 
     @property
+    def files(self) -> list[Path]:
+        """The files that nothing made from it may overwrite: its own, and its sources."""
+        return [*self.sources, *filter(None, [self.path])]
+
+    @property
     def samples(self) -> int:
         """How many samples were recorded."""
         return len(self.dump.samples)
