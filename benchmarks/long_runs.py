@@ -18,13 +18,13 @@ SAMPLES_PER_SHARD = 16
 
 def _checkpoint_seconds(name: str, folder: Path) -> float:
     """The processor time of one snapshot of the totals and of writing it."""
-    from calib import running
-    from calib.exec import workers
-    from calib.feeding import open_dataset
+    from calib.api import opening
+    from calib.api.data import open_dataset
+    from calib.exec.run import workers
     from calib.io.checkpoint import Checkpoint, Progress
     from calib.runs.journal import Journal
 
-    executor = running.executor(zoo.model(name), running.settings())
+    executor = opening.executor(zoo.model(name), opening.settings())
     journal, checkpoint = Journal(executor.plan), Checkpoint(folder / f"{name}.h5")
     for batch in workers.run(executor, open_dataset(zoo.samples(name, SAMPLES_PER_SHARD), executor.inputs).samples, 1):
         journal.add(batch)
@@ -35,14 +35,14 @@ def _checkpoint_seconds(name: str, folder: Path) -> float:
 
 
 def _merge(paths: list[Path], out: Path) -> Call:
-    from calib.merging import MissingShardsWarning, merge
+    from calib.api.merge import MissingShardsWarning, merge
 
     warnings.simplefilter("ignore", MissingShardsWarning)
     return partial(merge, paths, out)
 
 
 def _merges(shards: int, folder: Path) -> Iterator[list[str]]:
-    from calib.recording import record
+    from calib.api.record import record
 
     feeds = list(islice(cycle(zoo.samples("cls", zoo.CACHED_SAMPLES)), shards * SAMPLES_PER_SHARD))
     paths = [folder / f"{number}.h5" for number in range(shards)]

@@ -41,7 +41,7 @@ def _cases() -> ModuleType:
 
 
 def _stream(samples: int, folder: Path) -> Call:
-    from calib.recording import record
+    from calib.api.record import record
 
     # Fresh arrays, so that holding on to a sample would show.
     feeds = islice(cycle(zoo.samples("cls", zoo.CACHED_SAMPLES)), samples)
@@ -50,13 +50,13 @@ def _stream(samples: int, folder: Path) -> Call:
 
 
 def _over_2gb(folder: Path) -> Call:
-    from calib.recording import record
+    from calib.api.record import record
 
     return partial(record, *_cases().over_2gb(folder))
 
 
 def _chain(nodes: int, shape: tuple[int, ...], folder: Path) -> Call:
-    from calib.recording import record
+    from calib.api.record import record
 
     path = folder / "chain.onnx"
     path.write_bytes(_cases().chain(nodes, shape).SerializeToString())

@@ -19,8 +19,8 @@ from huggingface_hub import hf_hub_download
 from PIL import Image, ImageOps
 from transformers.image_transforms import convert_to_rgb
 
+from calib.api.data import open_dataset
 from calib.core.dataset import Feed, InputSpec
-from calib.feeding import open_dataset
 
 IMAGE_MODELS = {
     "microsoft/resnet-50": "ConvNext",

@@ -23,8 +23,8 @@ from isolation import Call, measure
 from memory import Figure, _row
 
 import calib
+from calib.api.data import open_dataset
 from calib.core.dataset import InputSpec
-from calib.feeding import open_dataset
 
 ROW = (3, 224, 224)
 ROW_BYTES = 4 * 3 * 224 * 224

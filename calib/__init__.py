@@ -7,19 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from calib.comparing import compare as compare
+    from calib.api.compare import compare as compare
+    from calib.api.diff import diff as diff
+    from calib.api.export import export as export
+    from calib.api.load import load as load
+    from calib.api.merge import merge as merge
+    from calib.api.plan import plan as plan
+    from calib.api.quantize import quantize as quantize
+    from calib.api.record import record as record
+    from calib.api.recorder import Recorder as Recorder
+    from calib.api.report import report as report
     from calib.core.errors import CalibError as CalibError
     from calib.core.hook import Hook as Hook
     from calib.core.keys import Key as Key
-    from calib.diffing import diff as diff
-    from calib.exporting import export as export
-    from calib.loading import load as load
-    from calib.merging import merge as merge
-    from calib.planning import plan as plan
-    from calib.quantizing import quantize as quantize
-    from calib.recorder import Recorder as Recorder
-    from calib.recording import record as record
-    from calib.reporting import report as report
     from calib.stats import Stats as Stats
     from calib.stats import TensorStats as TensorStats
 
@@ -27,18 +27,18 @@ _HOMES = {
     "CalibError": "core.errors",
     "Hook": "core.hook",
     "Key": "core.keys",
-    "Recorder": "recorder",
+    "Recorder": "api.recorder",
     "Stats": "stats",
     "TensorStats": "stats",
-    "compare": "comparing",
-    "diff": "diffing",
-    "export": "exporting",
-    "load": "loading",
-    "merge": "merging",
-    "plan": "planning",
-    "quantize": "quantizing",
-    "record": "recording",
-    "report": "reporting",
+    "compare": "api.compare",
+    "diff": "api.diff",
+    "export": "api.export",
+    "load": "api.load",
+    "merge": "api.merge",
+    "plan": "api.plan",
+    "quantize": "api.quantize",
+    "record": "api.record",
+    "report": "api.report",
 }
 
 if not TYPE_CHECKING:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from calib import CalibError
+from calib.api.data import open_dataset
 from calib.core.dataset import InputSpec
-from calib.feeding import open_dataset
 
 F = np.float32
 

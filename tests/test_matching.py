@@ -12,7 +12,7 @@ import quantizer
 from cases import F, W, build, rand
 
 import calib
-from calib.exec import matching, probe
+from calib.exec.match import matching, probe
 
 
 def network(**changes):

@@ -15,7 +15,7 @@ from onnx import numpy_helper
 from onnxruntime.quantization import CalibrationDataReader
 
 import calib
-from calib.feeding import open_dataset
+from calib.api.data import open_dataset
 from calib.io.readers import limits, npy
 
 X = np.random.default_rng(0).normal(size=(12, 3, 4, 5)).astype(F)

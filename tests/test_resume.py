@@ -18,8 +18,8 @@ from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples
 
 import calib
 from calib.core import blocks
-from calib.exec import workers
-from calib.exec.tally import Tally
+from calib.exec.run import workers
+from calib.exec.stats.tally import Tally
 from calib.io import dumpfile
 from calib.io.checkpoint import Checkpoint, Progress
 from calib.runs import journal

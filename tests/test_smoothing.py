@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from quantized import kernels, layers, normal, outputs, sqnr
 
 import calib
-from calib.exec import indexing, matching, model
-from calib.exec.runtime import Runtime
+from calib.exec.graph import indexing
+from calib.exec.graph import load as model
+from calib.exec.match import matching
+from calib.exec.run.runtime import Runtime
 from calib.quant import drafting, saving, subject, targets
 
 C = 8

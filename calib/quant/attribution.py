@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from calib.core.catalog import MASK_FLOOR
 from calib.core.keys import Key
-from calib.exec.analysis import Analysis
-from calib.exec.graph import Index
+from calib.exec.graph.nodes import Index
+from calib.exec.plan.analysis import Analysis
 
 _INTEGER = re.compile("uantize|Integer|NBits|^Q[A-Z]")
 

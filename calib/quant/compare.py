@@ -12,8 +12,8 @@ import numpy as np
 from calib.core.dataset import Dataset, Feed
 from calib.core.errors import CalibError
 from calib.core.wiring import Wiring
-from calib.exec.executor import Executor, Settings
-from calib.exec.parallelism import cpus
+from calib.exec.run.executor import Executor, Settings
+from calib.exec.run.parallelism import cpus
 from calib.quant.attribution import Attribution, Calling, TensorError
 from calib.quant.measure import Error, arrays
 

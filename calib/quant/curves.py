@@ -10,8 +10,8 @@ import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
 from calib.core.ranges import Range
-from calib.exec.graph import Graph, Node
-from calib.exec.runtime import Runtime
+from calib.exec.graph.nodes import Graph, Node
+from calib.exec.run.runtime import Runtime
 from calib.quant.network import Array, Network
 from calib.quant.observed import Channels
 from calib.quant.running import Session

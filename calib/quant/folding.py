@@ -9,9 +9,9 @@ import numpy as np
 from onnx import GraphProto, TypeProto, shape_inference
 
 from calib.core.errors import CalibError
-from calib.exec import elements
-from calib.exec.graph import Graph, Node
-from calib.exec.runtime import Runtime
+from calib.exec.graph import elements
+from calib.exec.graph.nodes import Graph, Node
+from calib.exec.run.runtime import Runtime
 from calib.quant.network import OUTSIDE, Array, Network, operation
 from calib.quant.running import Session
 

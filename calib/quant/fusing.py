@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import NodeProto
 
-from calib.exec.graph import Node
+from calib.exec.graph.nodes import Node
 from calib.quant.folding import Shapes
 from calib.quant.network import Array, Network, along
 

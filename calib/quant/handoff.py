@@ -11,7 +11,7 @@ from onnxruntime.quantization.calibrate import TensorData, TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from calib.core.ranges import Range
-from calib.exec.graph import Graph, Node
+from calib.exec.graph.nodes import Graph, Node
 from calib.quant import layers, placing, rounding, tables
 from calib.quant.drafting import Draft
 from calib.quant.layers import Layer

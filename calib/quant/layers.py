@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calib.exec.graph import Node
+from calib.exec.graph.nodes import Node
 from calib.quant import fusing
 from calib.quant.network import Array, Network, along, operation
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
-from calib.exec.graph import Graph, Index, Node
-from calib.exec.model import SMALL_BYTES, Model, extent
+from calib.exec.graph.load import SMALL_BYTES, Model, extent
+from calib.exec.graph.nodes import Graph, Index, Node
 
 Array = NDArray[Any]
 

@@ -9,8 +9,8 @@ import numpy as np
 from calib.core.dump import Tensor
 from calib.core.histogram import Floats
 from calib.core.ranges import Range, real_values
-from calib.exec.graph import Index
-from calib.exec.matching import Match
+from calib.exec.graph.nodes import Index
+from calib.exec.match.matching import Match
 from calib.quant.network import Network
 
 Chooser = Callable[[Tensor], Range]

@@ -7,7 +7,7 @@ in integers: after a convolution, and on a sum of rounded tensors.
 from collections.abc import Container
 from typing import NamedTuple
 
-from calib.exec.graph import Node
+from calib.exec.graph.nodes import Node
 from calib.quant.layers import Layer
 from calib.quant.network import OUTSIDE, Network
 from calib.quant.targets import Target

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto, numpy_helper, version_converter
 
 from calib.core.errors import CalibError
-from calib.exec import indexing
-from calib.exec.graph import Index
+from calib.exec.graph import indexing
+from calib.exec.graph.nodes import Index
 from calib.quant import folding, fusing
 from calib.quant.network import Network, operation
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from calib.core.histogram import Floats
-from calib.exec.graph import Node
+from calib.exec.graph.nodes import Node
 from calib.quant import fusing, layers
 from calib.quant.folding import Shapes
 from calib.quant.layers import Layer

@@ -12,8 +12,8 @@ import numpy as np
 
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.exec.runtime import Runtime
-from calib.exec.state import State
+from calib.exec.run.runtime import Runtime
+from calib.exec.run.state import State
 from calib.quant import fitting
 from calib.quant.drafting import Draft
 from calib.quant.trials import Trial

@@ -10,8 +10,8 @@ from onnx import helper
 
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.exec.runtime import Runtime
-from calib.exec.state import State
+from calib.exec.run.runtime import Runtime
+from calib.exec.run.state import State
 from calib.quant.network import Network
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from calib.exec.runtime import Runtime
+from calib.exec.run.runtime import Runtime
 from calib.io import atomic
 from calib.quant import running
 from calib.quant.network import Network

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from calib.core.errors import CalibError
-from calib.exec.graph import Node
+from calib.exec.graph.nodes import Node
 from calib.quant.layers import Layer
 from calib.quant.network import Network
 from calib.quant.observed import Observed

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from calib.core.errors import CalibError
-from calib.exec.graph import Index, Node
-from calib.exec.matching import Match
+from calib.exec.graph.nodes import Index, Node
+from calib.exec.match.matching import Match
 from calib.quant import folding, layers, preparing, selecting, tables
 from calib.quant.folding import Shapes
 from calib.quant.layers import Layer

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib.exec.graph import Node
+from calib.exec.graph.nodes import Node
 from calib.quant.network import Array, Network, operation
 
 _RECURRENT = {"LSTM", "GRU", "RNN"}

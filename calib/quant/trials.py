@@ -11,8 +11,8 @@ import numpy as np
 
 from calib.core.dataset import Dataset, Feed
 from calib.core.errors import CalibError
-from calib.exec.runtime import Runtime
-from calib.exec.state import State
+from calib.exec.run.runtime import Runtime
+from calib.exec.run.state import State
 from calib.quant.measure import Error, arrays
 from calib.quant.network import Network
 from calib.quant.running import Session

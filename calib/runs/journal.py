@@ -12,9 +12,9 @@ from calib.core.dataset import Feed
 from calib.core.errors import CalibError
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
-from calib.exec.accumulator import Accumulator
-from calib.exec.plan import Plan
-from calib.exec.workers import Batch
+from calib.exec.plan.cache import Plan
+from calib.exec.run.workers import Batch
+from calib.exec.stats.accumulator import Accumulator
 from calib.io.checkpoint import Checkpoint, Progress, identities
 from calib.runs import interrupts
 

@@ -9,8 +9,8 @@ from typing import Any
 from calib.core import joining
 from calib.core.dataset import Dataset, DatasetInfo, Sample
 from calib.core.errors import CalibError
-from calib.exec.accumulator import digest
-from calib.exec.executor import Executor
+from calib.exec.run.executor import Executor
+from calib.exec.stats.accumulator import digest
 from calib.io.checkpoint import START_OVER, Checkpoint, Progress
 
 VERSION = 1

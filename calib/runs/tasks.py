@@ -11,14 +11,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from calib import running
+from calib.api import opening
+from calib.api.data import open_dataset
 from calib.core import joining
 from calib.core.catalog import ModelInfo
 from calib.core.dataset import Dataset, DatasetInfo, Feed, Sample
 from calib.core.errors import CalibError
-from calib.exec import workers as threads
-from calib.exec.executor import Executor, Settings
-from calib.feeding import open_dataset
+from calib.exec.run import workers as threads
+from calib.exec.run.executor import Executor, Settings
 from calib.runs.journal import Journal, Part
 
 _PATH_OPTIONS = ("tokenizer", "preprocessor")
@@ -58,7 +58,7 @@ class Result(NamedTuple):
 
 
 def prepare(
-    model: running.PathLike,
+    model: opening.PathLike,
     settings: Settings,
     executor: Executor,
     data: Any,
@@ -107,7 +107,7 @@ class _Opened:
     """A run's model and data, which a worker keeps open from one task to the next."""
 
     def __init__(self, work: Work) -> None:
-        self.executor = running.executor(work.model, work.settings).suited(work.count)
+        self.executor = opening.executor(work.model, work.settings).suited(work.count)
         if self.executor.plan.catalog.models != work.models:
             raise CalibError(f"{work.model} is another model there")
         if joining.layout(self.executor.plan.catalog) != work.layout:

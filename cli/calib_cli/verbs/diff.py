@@ -36,7 +36,7 @@ def diff(
     **options: Any,
 ) -> None:
     """Show how ranges and distributions moved from A to B, and how much of B the ranges of A would clip."""
-    from calib.diffing import HEADERS
+    from calib.api.diff import HEADERS
 
     found = calib.diff(a, b, **options)
     if fail_above is not None and found.clipped is None:

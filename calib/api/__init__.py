@@ -1,0 +1,1 @@
+"""The public functions, in one module for each verb."""

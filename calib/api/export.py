@@ -1,0 +1,115 @@
+"""`calib.export`."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from calib.api.load import StatsOrPath, as_stats
+from calib.core.dump import Dump
+from calib.core.errors import CalibError
+from calib.core.ranges import choose_each, union
+from calib.io import atomic
+from calib.io.exports import FORMATS
+from calib.io.exports.item import Item
+
+
+class Exported(NamedTuple):
+    """The names of the tensors that an export dealt with."""
+
+    written: list[str]
+    empty: list[str]
+    """These never held a finite value, so they have no range."""
+    unmatched: list[str]
+    """These are in the model that the export is for, and no recorded tensor has their values."""
+
+
+def export(
+    stats: StatsOrPath,
+    to: str,
+    path: str | os.PathLike[str],
+    method: str = "minmax",
+    *,
+    model: int | str | None = None,
+    for_model: str | os.PathLike[str] | None = None,
+    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    aimet_version: str | None = None,
+    **options: Any,
+) -> Exported:
+    """Write ranges for another tool: `to` is ort, tensorrt, aimet, quark, one or csv.
+
+    `method` and `options` are those of `Stats.ranges`. `model` picks one model of a pipeline, by position or file name.
+    `for_model` is an ONNX file that is checked against the dump, and whose names are written. Tensors that are left
+    without a range are named in a warning, and in the result.
+    """
+    if to not in FORMATS:
+        raise CalibError(f"there is no format {to!r}; choose from {', '.join(FORMATS)}")
+    if aimet_version and to != "aimet":
+        raise CalibError(f"an AIMET version has no bearing on the format {to}")
+    form, loaded, out = FORMATS[to], as_stats(stats), Path(path)
+    dump = loaded.dump
+    # A dump knows its models by their names alone.
+    models = [out for info in dump.catalog.models if info.digest and info.name == out.name]
+    atomic.check_output(out, [*loaded.files, *models])
+    position = None if model is None else _position(dump, model)
+    if for_model is None:
+        if form.by_name and position is None and len(dump.catalog.models) > 1:
+            raise CalibError(f"the format {to} serves one model: pick one with --model, from {_models(dump)}")
+        pairs = [(t.info, [t]) for t in dump.tensors() if position in (None, t.key.model)]
+    else:
+        from calib.exec.match import matching
+
+        found = matching.match(dump, Path(for_model), position, [Path(library) for library in custom_ops])
+        atomic.check_output(out, found.files)
+        pairs = found.pairs
+
+    if not form.holds_ranges and (options or method != "minmax"):
+        _warn(f"the format {to} holds each sample's min and max, so range options have no effect on it")
+    if form.signed_bytes:
+        options = {"symmetric": True, **options}
+    chosen = choose_each(pairs, method, **options)
+    groups: dict[object, list[int]] = {}
+    for at, (info, _) in enumerate(pairs):
+        if form.constants or not info.constant:
+            groups.setdefault(info.name if form.by_name else info.key, []).append(at)
+    items = [
+        Item(pairs[group[0]][0], [t for at in group for t in pairs[at][1]], union(chosen[at] for at in group))
+        for group in groups.values()
+    ]
+    if not any(item.tensors for item in items):
+        raise CalibError("there are no float tensors to export")
+    if form.signed_bytes and any(c and (c.grid.bits != 8 or not c.grid.symmetric) for c in chosen):
+        raise CalibError(f"the format {to} holds symmetric 8-bit scales only")
+    form.write(out, items, *filter(None, [aimet_version]))
+
+    empty = [item.info.name for item in items if not item.choice and item.tensors]
+    unmatched = [item.info.name for item in items if not item.choice and not item.tensors]
+    if dump.random:
+        _warn("the dump was recorded on random data: its ranges are good for a smoke test only")
+    if empty:
+        _warn(f"no range for {_listed(empty)}, which never held a finite value; --override NAME=LOW,HIGH gives one")
+    if unmatched:
+        remedy = f"record {for_model} itself, or give --override NAME=LOW,HIGH"
+        _warn(f"no range for {_listed(unmatched)}, which no recorded tensor matches; {remedy}")
+    return Exported([item.info.name for item in items if item.choice], empty, unmatched)
+
+
+def _position(dump: Dump, model: int | str) -> int:
+    names = [info.name for info in dump.catalog.models]
+    found = [at for at, name in enumerate(names) if str(model) in (str(at), name, Path(name).stem)]
+    if len(found) != 1:
+        raise CalibError(f"--model {model} does not pick one of the dump's models: {_models(dump)}")
+    return found[0]
+
+
+def _models(dump: Dump) -> str:
+    return ", ".join(f"{position} ({info.name})" for position, info in enumerate(dump.catalog.models))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

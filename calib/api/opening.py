@@ -1,0 +1,62 @@
+"""What the public functions that run a model share: opening it, and describing what was recorded."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numba
+import numpy as np
+import onnx
+import onnxruntime
+
+from calib.api.data import read_array
+from calib.core.dataset import DatasetInfo
+from calib.core.dump import Dump
+from calib.core.errors import CalibError
+from calib.core.hook import Hook
+from calib.core.samples import SampleRows
+from calib.core.totals import Totals
+from calib.exec.match import probe
+from calib.exec.run.executor import Executor, Settings
+from calib.exec.run.runtime import Provider
+from calib.io import package
+
+PathLike = str | os.PathLike[str]
+
+
+def settings(
+    minmax_only: bool = False,
+    memory: int | str | None = None,
+    providers: Sequence[Provider] | None = None,
+    custom_ops: Sequence[PathLike] | PathLike = (),
+    carry: Mapping[str, str] | None = None,
+    set: Mapping[str, Any] | None = None,
+) -> Settings:
+    """The executor's settings from the public keywords."""
+    libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
+    fixed = {name: read_array(Path(v)) if isinstance(v, os.PathLike) else v for name, v in (set or {}).items()}
+    return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, fixed)
+
+
+def model_path(model: PathLike) -> Path:
+    """Refuse a model that is in memory: a dump is tied to files."""
+    if not isinstance(model, str | os.PathLike):
+        raise CalibError(f"a model is given by its path, not as a {type(model).__name__}: save it with onnx.save first")
+    return Path(model)
+
+
+def executor(model: PathLike, settings: Settings, hooks: Sequence[Hook] = ()) -> Executor:
+    """Open an ONNX file or a ONE package."""
+    return Executor(package.read(model_path(model)), settings, hooks)
+
+
+def dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: DatasetInfo) -> Dump:
+    """The dump of a finished recording."""
+    from importlib.metadata import version
+
+    versions = {module.__name__: module.__version__ for module in (np, onnx, onnxruntime, numba, h5py)}
+    versions["calib"] = version("onnx-calib")
+    plan = executor.plan
+    return Dump(plan.catalog, totals, samples, [dataset], executor.options(), versions, probe.summarize(plan))

@@ -1,0 +1,103 @@
+"""`calib.Recorder`."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+from calib.api import opening
+from calib.api.opening import PathLike
+from calib.core import samples
+from calib.core.dataset import DatasetInfo, Feed
+from calib.core.errors import CalibError
+from calib.core.hook import Hook
+from calib.core.samples import SampleRows
+from calib.core.wiring import Wiring
+from calib.exec.run.executor import Executor
+from calib.exec.run.runtime import Provider
+from calib.exec.run.session import Session
+from calib.exec.stats.accumulator import Accumulator, Finished, digest
+from calib.exec.stats.observers import Recording
+from calib.io import package
+from calib.stats import Stats
+
+
+class Recorder:
+    """Record models while your own code runs them: pre-processing, decoding loop and all.
+
+    `models` lists ONNX files, or is one file or a ONE package. The keywords are those of `calib.record`.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[PathLike] | PathLike,
+        *,
+        minmax_only: bool = False,
+        hooks: Sequence[Hook] = (),
+        providers: Sequence[Provider] | None = None,
+        custom_ops: Sequence[PathLike] = (),
+        memory: int | str | None = None,
+    ) -> None:
+        if isinstance(models, Iterable) and not isinstance(models, str | bytes):
+            paths = [opening.model_path(model) for model in models]
+        else:
+            paths = list(package.read(opening.model_path(models)).models)
+        if not paths:
+            raise CalibError("a Recorder needs at least one model")
+        settings = opening.settings(minmax_only, memory, providers, custom_ops)
+        self._executor = Executor(Wiring(paths), settings, hooks).suited(1)
+        self._sessions = [Session(self._executor.plan, model, self._record) for model in range(len(paths))]
+        self._accumulator = Accumulator(self._executor.plan)
+        self._blocks: list[SampleRows] = []
+        self._idle: list[list[Recording]] = [[] for _ in paths]
+        self._count, self._closed, self._lock = 0, False, threading.RLock()
+        self._stats: Stats | None = None
+
+    def session(self, model: int = 0) -> Session:
+        """What to use in place of that model's InferenceSession. Each call of its `run` is a sample."""
+        if not 0 <= model < len(self._sessions):
+            raise CalibError(f"there is no model {model}: they are numbered from 0 to {len(self._sessions) - 1}")
+        return self._sessions[model]
+
+    @property
+    def stats(self) -> Stats:
+        """The statistics of every run that has finished."""
+        with self._lock:
+            if not self._count:
+                raise CalibError("nothing has been recorded yet: call `run` on one of the recorder's sessions")
+            if self._stats is None:
+                self._blocks = [rows := samples.concatenate(self._blocks)]
+                dataset = DatasetInfo("Recorder", xxhash.xxh3_128_hexdigest(np.sort(rows.digest).tobytes()))
+                dump = opening.dump(self._executor, self._accumulator.totals(), rows, dataset)
+                self._stats = Stats(dump, sources=tuple(self._executor.files))
+            return self._stats
+
+    def __enter__(self) -> Self:
+        self._closed = False
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._closed = True
+
+    def _record(self, model: int, feed: Feed) -> list[Any]:
+        if self._closed:
+            raise CalibError("this session's `with` block has ended, so it records no more")
+        executor = self._executor
+        with self._lock:
+            recording = self._idle[model].pop() if self._idle[model] else Recording(executor.plan)
+        recording.begin_sample()
+        # A run that fails takes its recording with it, so the statistics hold whole runs only.
+        with self._lock if executor.hooks else nullcontext():
+            with executor.observing(self._count, recording) as observer:
+                outputs = executor.plan.run(model, feed, observer)
+            name, hashed = executor.plan.catalog.models[model].name, digest(feed)
+            with self._lock:
+                nonfinite = int(recording.first_nonfinite[0])
+                finished = Finished(self._count, f"run {self._count} of {name}", 0, hashed, nonfinite, recording.sample)
+                self._blocks.append(self._accumulator.add(recording, [finished]))
+                self._idle[model].append(recording)
+                self._count, self._stats = self._count + 1, None
+        return outputs

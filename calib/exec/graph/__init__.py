@@ -1,0 +1,1 @@
+"""Read a model, and answer questions about its graph."""

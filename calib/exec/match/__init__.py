@@ -1,0 +1,1 @@
+"""Tie a dump's tensors to those of a model file."""

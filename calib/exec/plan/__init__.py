@@ -1,0 +1,1 @@
+"""Decide, before a model runs, what is recorded and in which steps."""

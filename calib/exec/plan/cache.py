@@ -1,0 +1,150 @@
+"""A pipeline's models, prepared once in a process."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from calib.core.catalog import Catalog, ModelInfo
+from calib.core.dataset import Feed, InputSpec
+from calib.core.histogram import Floats
+from calib.exec.graph import elements, indexing
+from calib.exec.graph.load import Model
+from calib.exec.graph.nodes import Index
+from calib.exec.plan.analysis import Analysis, analyse
+from calib.exec.plan.layout import Layout
+from calib.exec.run.program import Observer, Program
+from calib.exec.run.runtime import Runtime
+
+DEFAULT_MEMORY = 2 << 30
+SEGMENTS_IN_BUDGET = 8
+CACHED_PLANS = 2
+"""A plan holds its model's weights, so few are kept."""
+_POSITION_TABLE = re.compile(r"(?<!relative_)position_emb|embed_positions|pos_emb|wpe")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Everything besides the models on which a plan depends."""
+
+    runtime: Runtime
+    minmax_only: bool
+    memory: int
+    shortcuts: bool
+    """Without them every tensor is tapped, as hooks need."""
+
+
+class Plan:
+    """What is recorded of some models, and the programs that run them. Safe across threads."""
+
+    def __init__(self, models: Sequence[Model], options: Options) -> None:
+        self.options = options
+        self.analyses: list[Analysis] = []
+        self.tap_rows: list[list[int]] = []
+        """For each tap, the rows of the tensors that are its very value."""
+        self._first_rows, self._first_subgraphs = [0], [0]
+        for position, model in enumerate(models):
+            index = indexing.index(model, position)
+            analysis = analyse(index, options.runtime, len(self.tap_rows), not options.minmax_only, options.shortcuts)
+            self.analyses.append(analysis)
+            self.tap_rows += [[self._first_rows[-1] + row for row in rows] for rows in analysis.rows.values()]
+            self._first_rows.append(self._first_rows[-1] + len(analysis.tensors))
+            self._first_subgraphs.append(self._first_subgraphs[-1] + len(index.subgraphs))
+        targets = [target for analysis in self.analyses for target in analysis.targets]
+        self.layout = Layout(targets, len(self.tap_rows), not options.minmax_only)
+        self.constants: dict[Program, Any] = {}
+        """What observers have worked out once from each program's constants."""
+        self.probe: Floats | None = None
+        """What `probe.summarize` gave."""
+        self.lock = threading.RLock()
+        self._programs: dict[tuple[int, frozenset[str]], Program] = {}
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """The tensors, as the dump lists them."""
+        indexes = [analysis.index for analysis in self.analyses]
+        tensors = [tensor for analysis in self.analyses for tensor in analysis.tensors]
+        rows = {tensor.key: row for row, tensor in enumerate(tensors)}
+        return Catalog(
+            [ModelInfo(index.model.path.name, index.model.digest) for index in indexes],
+            [subgraph for index in indexes for subgraph in index.subgraphs],
+            tensors,
+            [tensor for analysis in self.analyses for tensor in analysis.skipped],
+            {io: rows[key] for index in indexes for io, key in index.outputs.items() if key in rows},
+        )
+
+    def inputs(self, model: int) -> list[InputSpec]:
+        """What a model takes, in the file's order."""
+        index, specs = self.analyses[model].index, []
+        positions = _positions(index)
+        for value in index.main.inputs:
+            type_ = self.analyses[model].types[value]
+            optional = type_.HasField("optional_type")
+            type_ = type_.optional_type.elem_type if optional else type_
+            kind = str(type_.WhichOneof("value")).removesuffix("_type")
+            dtype, shape = elements.dtype(elements.element(type_)), elements.shape(elements.inner(type_))
+            specs.append(InputSpec(value, dtype, shape, kind, not optional and value not in index.weights, positions))
+        return specs
+
+    def outputs(self, model: int) -> list[str]:
+        """The names of a model's outputs, in the file's order."""
+        return self.analyses[model].index.main.outputs
+
+    def subgraphs(self, program: Program) -> list[int]:
+        """The positions in the catalog of the subgraphs that run when `program` does."""
+        first = self._first_subgraphs[self.analyses.index(program.analysis)]
+        return [first + number for number in program.graph.subgraphs]
+
+    def program(self, model: int, overridden: frozenset[str] = frozenset()) -> Program:
+        """The main graph of a model, for samples that supply the initializers in `overridden`."""
+        if (model, overridden) not in self._programs:
+            analysis, limit = self.analyses[model], self.options.memory // SEGMENTS_IN_BUDGET
+            constants = analysis.index.constants(overridden)
+            program = Program(analysis, analysis.index.main, self.options.runtime, limit, constants)
+            self._programs.setdefault((model, overridden), program)
+        return self._programs[model, overridden]
+
+    def bind(self, model: int, feed: Feed) -> tuple[Program, dict[str, Any]]:
+        """The program that runs a model on `feed`, and the values to give it."""
+        analysis = self.analyses[model]
+        weights, values = analysis.index.weights, {}
+        for name in analysis.index.main.inputs:
+            if name in feed or name not in weights:
+                widened = analysis.types[name].tensor_type.elem_type in elements.WIDENED
+                values[name] = feed[name].astype(np.float32) if widened else feed.get(name)
+        return self.program(model, frozenset(name for name in values if name in weights)), values
+
+    def run(self, model: int, feed: Feed, observer: Observer) -> list[Any]:
+        """Run a model once, and give its outputs. They may share memory with `feed`, or with the plan's constants."""
+        program, values = self.bind(model, feed)
+        codes = (self.analyses[model].types[name].tensor_type.elem_type for name in self.outputs(model))
+        results = zip(program.run(values, observer), codes, strict=True)
+        return [array.astype(elements.dtype(code)) if code in elements.WIDENED else array for array, code in results]
+
+
+def _positions(index: Index) -> int | None:
+    """The rows of the table of position embeddings, which only its name tells from any other."""
+    looked_up = {node.inputs[0] for node in index.main.walk() if node.operator == "Gather"}
+    tables = (index.weights[value] for value in looked_up & index.weights.keys() if _POSITION_TABLE.search(value))
+    return min((table.dims[0] for table in tables if len(table.dims) == 2), default=None)
+
+
+_cache: OrderedDict[object, Plan] = OrderedDict()
+_cache_lock = threading.Lock()
+
+
+def prepare(models: Sequence[Model], options: Options) -> Plan:
+    """A plan, from the cache if these models were prepared with these options lately."""
+    key = tuple((model.digest, model.path, *model.stamps.items()) for model in models), options
+    with _cache_lock:
+        if key not in _cache:
+            while len(_cache) >= CACHED_PLANS:
+                _cache.popitem(last=False)
+            _cache[key] = Plan(models, options)
+        _cache.move_to_end(key)
+        return _cache[key]

@@ -1,0 +1,123 @@
+"""The executor: a model or a package, ready to run samples past observers."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from calib.core.dataset import Feed
+from calib.core.errors import CalibError
+from calib.core.hook import Hook
+from calib.core.wiring import Wiring
+from calib.exec.graph import load as model
+from calib.exec.plan import cache as plan
+from calib.exec.run import parallelism, runtime
+from calib.exec.run.pipeline import Pipeline
+from calib.exec.run.program import Observer
+from calib.exec.run.state import State
+from calib.exec.stats.accumulator import digest
+from calib.exec.stats.observers import Showing
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The user's choices of how to run. They mirror the keywords of `calib.record`."""
+
+    minmax_only: bool = False
+    memory: int | str | None = None
+    providers: Sequence[runtime.Provider] | None = None
+    custom_ops: Sequence[Path] = ()
+    carry: Mapping[str, str] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Executor:
+    """With `hooks`, every tensor is tapped and samples run one at a time."""
+
+    def __init__(self, wiring: Wiring, settings: Settings, hooks: Sequence[Hook] = ()) -> None:
+        for hook in hooks:
+            if not all(callable(getattr(hook, name, None)) for name in ("begin_sample", "tensor", "end_sample")):
+                raise CalibError(f"a hook needs the methods begin_sample, tensor and end_sample; {hook!r} lacks one")
+        chosen = runtime.configure(settings.providers, settings.custom_ops)
+        options = plan.Options(chosen, settings.minmax_only, _bytes(settings.memory), not hooks)
+        models = [model.load(path) for path in wiring.models]
+        self.plan = plan.prepare(models, options)
+        self.pipeline = Pipeline(self.plan, wiring)
+        self.state = State(self.pipeline.inputs, self.pipeline.outputs, settings.carry, settings.fixed)
+        self.hooks = hooks
+        self.inputs = self.state.inputs
+        """What the data must supply."""
+        self.files = [*wiring.files, *(file for each in models for file in each.files), *settings.custom_ops]
+        """Everything that was read, so that none of it is overwritten."""
+        self.workers = 1
+        """How many samples to run at once, unless the user says."""
+        self._wiring, self._showing = wiring, Showing(self.plan, hooks)
+
+    def suited(self, samples: int | None) -> "Executor":
+        """This executor with the processors shared out, for at most `samples` that can run at once."""
+        suited = copy.copy(self)
+        suited.workers, threads = parallelism.share(self.plan, 1 if self.hooks else samples)
+        options = self.plan.options
+        models = [analysis.index.model for analysis in self.plan.analyses]
+        suited.plan = plan.prepare(models, replace(options, runtime=replace(options.runtime, threads=threads)))
+        suited.pipeline = Pipeline(suited.plan, self._wiring)
+        return suited
+
+    def run(self, index: int, feed: Feed, carried: Feed, recording: Observer | None = None) -> dict[str, Any]:
+        """Run one sample, and give the outputs by name. Safe across threads if there are no hooks."""
+        whole = self.state.complete(feed, carried)
+        with self.observing(index, recording) as observer:
+            return self.pipeline.run(whole, observer)
+
+    def run_all(self, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
+        """Run samples in order past the hooks alone, carrying state, and give each one's outputs."""
+        carried: Feed = {}
+        for index, feed in enumerate(feeds):
+            outputs = self.run(index, feed, carried)
+            carried = self.state.following(outputs)
+            yield outputs
+
+    @contextmanager
+    def observing(self, index: int, recording: Observer | None) -> Iterator[Observer]:
+        """The observer for one sample: `recording`, then the hooks."""
+        if recording and not self.hooks:
+            yield recording
+            return
+        self._showing.recording = recording
+        for hook in self.hooks:
+            hook.begin_sample(index)
+        yield self._showing
+        for hook in self.hooks:
+            hook.end_sample(index)
+
+    def options(self) -> dict[str, Any]:
+        """The settings that bear on the statistics, as JSON values for the dump."""
+        options = self.plan.options
+        return {
+            "minmax_only": options.minmax_only,
+            "memory": options.memory,
+            "providers": options.runtime.provider_names,
+            "carry": self.state.carry,
+            "set": {name: _summary(value) for name, value in self.state.fixed.items()},
+        }
+
+
+def _summary(value: Any) -> Any:
+    """A few plain numbers as they are, and anything else by its hash."""
+    plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size <= 16
+    return value.tolist() if plain and np.isfinite(value).all() else {"digest": f"{digest({'': value}):016x}"}
+
+
+def _bytes(memory: int | str | None) -> int:
+    if memory is None:
+        return plan.DEFAULT_MEMORY
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)i?b?\s*", str(memory).lower())
+    size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if size < 1:
+        raise CalibError(f"--memory takes a size such as 512M or 4G, not {memory!r}")
+    return size

@@ -1,0 +1,1 @@
+"""Reduce the tensors of a running model to statistics."""

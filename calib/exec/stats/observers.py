@@ -1,0 +1,112 @@
+"""The two observers of a running program: the recorder, and the one that calls users' hooks."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calib.core.histogram import Floats, Histogram
+from calib.core.hook import Hook
+from calib.exec.plan.cache import Plan
+from calib.exec.plan.schedule import Taps
+from calib.exec.run.program import Observer, Program
+from calib.exec.stats.tally import Tally
+
+
+class Constants(NamedTuple):
+    """The statistics of a program's constants over one execution."""
+
+    rows: NDArray[np.int64]
+    sample: Floats
+    counts: NDArray[np.uint64]
+    histograms: list[Histogram]
+    channels: list[Floats]
+
+
+class Recording:
+    """Reduces what it sees into a tally, and into a row for the current sample."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.tally = plan, Tally(plan.layout)
+        self.executions: Counter[Program] = Counter()
+        self.begin_sample()
+
+    def begin_sample(self) -> None:
+        """Start a new `sample`, with each tensor's min, max and unmasked min, and a new `first_nonfinite`."""
+        self.sample = np.full((len(self.plan.layout.targets), 3), np.nan)
+        self.first_nonfinite = np.full(1, -1)
+
+    def enter(self, program: Program) -> None:
+        self.executions[program] += 1
+        constants = constant_statistics(self.plan, program)
+        if len(constants.rows):
+            self.sample[constants.rows] = constants.sample
+
+    def observe(self, taps: Taps, values: Sequence[Any]) -> None:
+        if taps.plain:
+            self.tally.add(taps.numbers, values, False, self.sample, self.first_nonfinite)
+            return
+        for position, array in tapped_arrays(taps, values):
+            wide = array.itemsize == 8
+            array = np.ascontiguousarray(array, np.float64 if wide else np.float32)
+            self.tally.add(taps.numbers[position : position + 1], [array], wide, self.sample, self.first_nonfinite)
+
+
+class Showing:
+    """Shows every tensor to hooks, after `recording` if there is one. The plan must have no shortcuts."""
+
+    def __init__(self, plan: Plan, hooks: Sequence[Hook], recording: Observer | None = None) -> None:
+        self.hooks, self.recording = hooks, recording
+        self._tensors = [[plan.catalog.tensors[row] for row in rows] for rows in plan.tap_rows]
+        self._constants: dict[Program, list[tuple[Taps, list[Any]]]] = {}
+
+    def enter(self, program: Program) -> None:
+        if self.recording:
+            self.recording.enter(program)
+        if program not in self._constants:
+            self._constants[program] = list(program.constant_values())
+        for taps, values in self._constants[program]:
+            self._show(taps, values)
+
+    def observe(self, taps: Taps, values: Sequence[Any]) -> None:
+        if self.recording:
+            self.recording.observe(taps, values)
+        self._show(taps, values)
+
+    def _show(self, taps: Taps, values: Sequence[Any]) -> None:
+        for position, array in tapped_arrays(taps, values):
+            view = array.view()
+            view.flags.writeable = False
+            for tensor in self._tensors[taps.numbers[position]]:
+                for hook in self.hooks:
+                    hook.tensor(tensor.key, tensor.name, view)
+
+
+def constant_statistics(plan: Plan, program: Program) -> Constants:
+    """Reduce a program's constants, the first time that it runs."""
+    if program not in plan.constants:
+        with plan.lock:
+            if program not in plan.constants:
+                plan.constants[program] = _reduce_constants(plan, program)
+    constants: Constants = plan.constants[program]
+    return constants
+
+
+def _reduce_constants(plan: Plan, program: Program) -> Constants:
+    recording, rows = Recording(plan), []
+    for taps, values in program.constant_values():
+        recording.observe(taps, values)
+        rows += [row for tap in taps.numbers for row in plan.tap_rows[tap]]
+    tally = recording.tally
+    histograms, channels = [tally.histogram(row) for row in rows], [tally.channel_ranges(row) for row in rows]
+    return Constants(np.array(rows, np.int64), recording.sample[rows], tally.counts[rows], histograms, channels)
+
+
+def tapped_arrays(taps: Taps, values: Sequence[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Each array among the values, with the position of its tap: a sequence gives many, an empty optional none."""
+    for position in range(len(taps.numbers)):
+        value = values[position]
+        for array in value if isinstance(value, list) else () if value is None else (value,):
+            yield position, array
