@@ -239,12 +239,12 @@ def test_npy_folder_in_natural_order(folder):
     for row, array in enumerate(X):
         np.save(folder / f"{'aA'[row % 2]}{row}.npy", array)
     same(samples(folder, ONE), rows({"x": X}))
-    assert [sample.label for sample in open_dataset(folder, ONE, limit=2).samples] == ["a0.npy", "A1.npy"]
+    assert [sample.name for sample in open_dataset(folder, ONE, limit=2).samples] == ["a0.npy", "A1.npy"]
 
 
 def test_shuffle_is_seeded_and_a_larger_limit_only_adds(x_npy):
     def labels(**options):
-        return [sample.label for sample in open_dataset(x_npy, ONE, **options).samples]
+        return [sample.name for sample in open_dataset(x_npy, ONE, **options).samples]
 
     assert labels(limit=2) == ["row 0", "row 1"]
     assert labels(shuffle=True, limit=4) == labels(shuffle=True)[:4]

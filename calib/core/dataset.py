@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from calib.core.labels import Classes, Label
+
 Feed = dict[str, Any]
 """Input names to C-contiguous arrays of the inputs' types; lists of them for sequences, None for empty optionals."""
 
@@ -37,13 +39,17 @@ class Sample(NamedTuple):
 
     position: int
     """In the whole dataset, before sharding."""
-    label: str
+    name: str
+    """For people, such as a file's name or "row 7"."""
     load: Callable[[], Feed]
     """Reads and decodes the sample. Called at most once, on any thread, perhaps after later samples were drawn.
 
     The feed fits the model's inputs, and nothing else writes to its arrays. A skipped sample is never loaded.
     """
     padding: int = 0
+    """How many rows at the end of the batch are repeats, added to fill it."""
+    labels: tuple[Label, ...] | None = None
+    """The ground truth of each real row, if the data has any. It never reaches the model."""
 
 
 class DatasetInfo(NamedTuple):
@@ -69,3 +75,5 @@ class Dataset:
     """How many samples there are, if that is known without reading them."""
     files: list[Path] = field(default_factory=list)
     """Every file that is read, so that none is overwritten."""
+    classes: Classes = field(default_factory=Classes)
+    """Turns the samples' labels into indices of classes."""

@@ -117,7 +117,7 @@ def compare(
             sides = zip((reference, quantized), carried, strict=True)
             results = [side.run(sample.position, state.complete(feed, own)) for side, own in sides]
         except CalibError as error:
-            raise CalibError(f"sample {sample.position} ({sample.label}): {error}") from error
+            raise CalibError(f"sample {sample.position} ({sample.name}): {error}") from error
         carried = [state.following(outputs) for outputs in results]
         for name in names:
             for wanted, actual in zip(*(arrays(outputs[name]) for outputs in results), strict=False):

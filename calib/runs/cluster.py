@@ -58,7 +58,7 @@ def run(
             last = pending.popleft()[1]
             # Reading one sample of each task shows a worker whose copy of the data is stale.
             if work.source and not result.error and digest(last.load()) != result.part.rows.digest[-1]:
-                raise CalibError(f"on a Dask worker, {work.source.path} holds other data: {last.label} differs")
+                raise CalibError(f"on a Dask worker, {work.source.path} holds other data: {last.name} differs")
             if done := len(result.part.rows):
                 carried = result.part.carried
                 cutter.adapt(done, result.seconds, total and total // slots)

@@ -68,7 +68,7 @@ def _changed_sample(finished: Iterator[tuple[int, int]], samples: Iterator[Sampl
             found = pool.map(lambda sample: (sample.position, digest(sample.load())), group)
             for sample, now, before in zip(group, found, expected, strict=False):
                 if now != before:
-                    return f"its checkpoint is of other data: sample {sample.position} ({sample.label}) has changed"
+                    return f"its checkpoint is of other data: sample {sample.position} ({sample.name}) has changed"
             if len(group) < len(expected):
                 return "its checkpoint is of other data, which had more samples"
     return ""

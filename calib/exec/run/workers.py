@@ -145,7 +145,7 @@ class _Crew:
             except CalibError as error:
                 # The recording holds part of this sample, so the ones before it run again into a clean one.
                 batch = self.run(done, previous) if done else batch
-                batch.error = CalibError(f"sample {sample.position} ({sample.label}): {error}")
+                batch.error = CalibError(f"sample {sample.position} ({sample.name}): {error}")
                 batch.error.__cause__ = error
                 return batch
             done.append(sample._replace(load=feed.copy))
@@ -171,7 +171,7 @@ class _Crew:
             outputs = executor.run(sample.position, whole, {}, recording)
         batch.carried = executor.state.following(outputs)
         nonfinite = int(recording.first_nonfinite[0])
-        finished = Finished(sample.position, sample.label, sample.padding, digest(feed), nonfinite, recording.sample)
+        finished = Finished(sample.position, sample.name, sample.padding, digest(feed), nonfinite, recording.sample)
         batch.samples.append(finished)
 
     @contextmanager

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from calib.core.errors import CalibError
 
-SELECTION = frozenset({"limit", "shuffle", "seed", "batch_size"})
+SELECTION = frozenset({"limit", "shuffle", "seed", "batch_size", "labels", "classes"})
 PIXELS = frozenset({"scale", "mean", "std", "bgr", "layout"})
 ARRAYS = PIXELS | {"cast", "rename"}
 IMAGES = PIXELS | {"resize", "crop", "letterbox", "multiple_of", "interpolation", "preprocessor"}
@@ -55,6 +55,8 @@ class Options:
     tokenizer: Path | None = None
     field: str | None = None
     max_length: int | None = None
+    labels: str | None = None
+    classes: Path | None = None
 
     def given(self) -> dict[str, Any]:
         """Those that are not at their defaults."""
@@ -177,4 +179,6 @@ _VALUES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "tokenizer": (Path, "the path of a tokenizer.json"),
     "field": (str.strip, "the name of a field"),
     "max_length": _COUNT,
+    "labels": (str, "the name of an array, a column or a field"),
+    "classes": (Path, "the path of a list of classes"),
 }
