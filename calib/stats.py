@@ -1,24 +1,55 @@
-"""The objects that users hold: a dump, and one tensor in it."""
+"""The objects that users hold: a dump, and one tensor in it. Plots and pages are imported on first use."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from calib.core import findings, overview, sqnr
 from calib.core.catalog import TensorInfo
 from calib.core.dump import Dump, Tensor
-from calib.core.errors import CalibError, UnknownTensorError
+from calib.core.errors import CalibError, UnknownTensorError, needs_extra
+from calib.core.findings.finding import Finding
+from calib.core.histogram import Floats
 from calib.core.keys import Key
-from calib.inspecting import InspectStats, InspectTensor
+from calib.core.ranges import Override, Range, Ranges, choose_all
 from calib.io import atomic, dumpfile
-from calib.ranging import RangeStats, RangeTensor
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 Position = tuple[int, ...]
 
 
-class TensorStats(RangeTensor, InspectTensor, Tensor):
+class TensorStats(Tensor):
     """One tensor's statistics. `min` and `max` are of its finite values, and None if it never held one."""
+
+    def range(self, method: str = "minmax", **options: Any) -> Range | None:
+        """(low, high) for a quantizer, or None if it never held a finite value. A mask's fill never sets it.
+
+        The methods are minmax, percentile, entropy, mse, mean, sample-percentile and moving-average. The options are
+        `bits`, `symmetric`, `power_of_two`, and the method's own: `percentile`, `average_batch`, `average_constant`.
+        """
+        choice = choose_all([self], method, **options).get(self.key)
+        return None if choice is None else (choice.low, choice.high)
+
+    def plot(self, ax: "Axes | Sequence[Axes] | None" = None, *, kind: str | None = None) -> "Axes":
+        """Draw the "histogram" with each method's range, and the ranges of the "channels" and the "samples".
+
+        With no `ax`, a new figure holds each view that applies, or only `kind`. Given axes take a view each, in that
+        order. The first axes are returned.
+        """
+        from calib.io import plots
+
+        return plots.tensor(self, ax, kind)
+
+    def _repr_html_(self) -> str:
+        from calib.io.pages import notebook
+
+        return notebook.tensor_summary(self)
 
 
 class KeyedMap(Mapping[Position, TensorStats]):
@@ -46,7 +77,7 @@ class KeyedMap(Mapping[Position, TensorStats]):
         return f"<{self._kind}: {len(self)} tensors>"
 
 
-class Stats(RangeStats, InspectStats):
+class Stats:
     """The statistics of a recording. Index it by tensor name, or iterate over its tensors in graph order."""
 
     def __init__(self, dump: Dump, path: Path | None = None, sources: tuple[Path, ...] = ()) -> None:
@@ -87,6 +118,44 @@ class Stats(RangeStats, InspectStats):
         outputs = self.dump.catalog.outputs
         return KeyedMap("outputs", {key: self._tensors[row] for key, row in outputs.items()}, self.skipped)
 
+    def ranges(
+        self, method: str = "minmax", *, overrides: Mapping[str, Override] | None = None, **options: Any
+    ) -> Ranges:
+        """(low, high) by name, with the options of `TensorStats.range`. Its `empty` names the tensors that have none.
+
+        `overrides` maps a name, a pattern of names or an operator to another method, to a fixed (low, high), or to a
+        dict of options. Where several match, the last wins.
+        """
+        tensors = self.dump.tensors()
+        names = {name: [tensors[row] for row in rows] for name, rows in self.dump.catalog.rows_by_name.items()}
+        return Ranges(choose_all(tensors, method, overrides=overrides, **options), names)
+
+    @cached_property
+    def sqnr(self) -> Floats:
+        """In graph order, each tensor's estimated SQNR in dB at 8 bits from min to max; NaN where there is none."""
+        return sqnr.estimate(self.dump)
+
+    def findings(self) -> list[Finding]:
+        """What will hurt a model quantized from this dump, worst first."""
+        return list(self._findings)
+
+    def to_pandas(self) -> "DataFrame":
+        """A row for each tensor, in graph order: its key as text and as numbers, its name and its statistics."""
+        with needs_extra("notebook"):
+            import pandas
+
+        table = pandas.DataFrame(overview.records(self.dump, self.sqnr), columns=overview.COLUMNS)
+        keys = pandas.DataFrame([tensor.key for tensor in self.dump.catalog.tensors], columns=Key._fields)
+        frame = table.astype(dict.fromkeys(("min", "max", "sqnr"), float)).join(keys)
+        frame.attrs["random"] = self.dump.random
+        return frame
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw each tensor's range in graph order, on `ax` or a new figure, and return the axes."""
+        from calib.io import plots
+
+        return plots.network(self.dump, ax)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the dump as HDF5, atomically."""
         atomic.check_output(Path(path), self.sources)
@@ -118,8 +187,17 @@ class Stats(RangeStats, InspectStats):
         kind = "random samples" if self.dump.random else "samples"
         return f"<Stats of {models}: {len(self):,} tensors over {self.samples:,} {kind}>"
 
+    def _repr_html_(self) -> str:
+        from calib.io.pages import notebook
+
+        return notebook.dump_summary(self.dump, self.sqnr, self._findings)
+
     def _ipython_key_completions_(self) -> list[str]:
         return list(self.dump.catalog.rows_by_name)
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        return findings.find(self.dump, self.sqnr)
 
     @cached_property
     def _tensors(self) -> list[TensorStats]:

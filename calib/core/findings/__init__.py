@@ -10,8 +10,8 @@ NOTHING = "No findings: nothing stands out, and the ranges have settled."
 
 def find(dump: Dump, sqnr: Floats) -> list[Finding]:
     """At most one finding of each kind, worst first. `sqnr` is each tensor's estimate."""
-    spread = samples.read_spread(dump)
-    stretchers = samples.find_stretchers(dump, spread)
+    reach = samples.read_reach(dump)
+    stretchers = samples.find_stretchers(dump, reach)
     hard = [finding for finding in (precision.outlier_channels(dump), precision.low_sqnr(dump, sqnr)) if finding]
     if stretchers:
         # Histograms and channels are summed over all samples, so what a broken one added cannot be taken out.
@@ -21,10 +21,10 @@ def find(dump: Dump, sqnr: Floats) -> list[Finding]:
     found = [
         samples.nonfinite(dump),
         coverage.random(dump),
-        samples.stretched(dump, spread, stretchers),
+        samples.stretched(dump, reach, stretchers),
         coverage.unused(dump),
         coverage.unvarying(dump),
         *hard,
-        samples.unsettled(spread, stretchers),
+        samples.unsettled(reach, stretchers),
     ]
     return [finding for finding in found if finding]

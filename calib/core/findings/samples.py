@@ -20,12 +20,12 @@ GROWTH, GROWN_SHARE = 0.2, 0.25
 FEW = 16
 
 
-class Spread(NamedTuple):
+class SampleReach(NamedTuple):
     """How far each sample reaches from zero, since a quantizer's range holds zero."""
 
     rows: NDArray[np.intp]
     """The tensors that were examined."""
-    reach: Floats
+    distances: Floats
     """(samples, rows, 2): below and above zero. Both are 0 where a sample gave no value."""
     seen: NDArray[np.intp]
     """For each row, how many samples gave a value."""
@@ -37,7 +37,7 @@ def sample_name(dump: Dump, position: int) -> str:
     return f"{label} of {dump.datasets[dump.samples.dataset[position]].name}" if len(dump.datasets) > 1 else label
 
 
-def read_spread(dump: Dump) -> Spread:
+def read_reach(dump: Dump) -> SampleReach:
     """Of every ordinary tensor, or of a few bands of them if that passes `CELLS`."""
     rows, samples = ordinary_rows(dump), len(dump.samples)
     bands = [rows] if len(rows) else []
@@ -49,7 +49,7 @@ def read_spread(dump: Dump) -> Spread:
     reach = np.concatenate([np.empty((samples, 0, 2)), *parts], axis=1)
     seen = samples - np.isnan(reach[..., 0]).sum(axis=0)
     reach[..., 0] *= -1
-    return Spread(np.concatenate([rows[:0], *bands]), np.fmax(reach, 0, out=reach), seen)
+    return SampleReach(np.concatenate([rows[:0], *bands]), np.fmax(reach, 0, out=reach), seen)
 
 
 def nonfinite(dump: Dump) -> Finding | None:
@@ -77,30 +77,30 @@ def nonfinite(dump: Dump) -> Finding | None:
     return Finding("nonfinite", "error", summary, advice, tuple(examples) if len(bad) > 1 else ())
 
 
-def find_stretchers(dump: Dump, spread: Spread) -> dict[int, Floats]:
+def find_stretchers(dump: Dump, reach: SampleReach) -> dict[int, Floats]:
     """By position, worst first, the samples that stretch many ranges: how much for each row, or 0 if not at all."""
-    samples, tensors, _ = spread.reach.shape
+    samples, tensors, _ = reach.distances.shape
     # A few broken files would hide each other, so the yardstick leaves out the farthest few samples.
     spared = min(5, 1 + samples // 32)
     if samples < 3 or not tensors:
         return {}
     # Chance alone spreads a handful of samples widely, so with few it takes more to stand out.
-    factor = np.where(spread.seen >= spared + 2, np.maximum(STRETCH, 2 * FEW / np.maximum(spread.seen, 1)), np.inf)
-    usual = _nth_greatest(spread.reach, spared)
+    factor = np.where(reach.seen >= spared + 2, np.maximum(STRETCH, 2 * FEW / np.maximum(reach.seen, 1)), np.inf)
+    usual = _nth_greatest(reach.distances, spared)
     width = np.where(usual.any(axis=1), usual.sum(axis=1), np.inf)
     # To pass the factor, a sample must add half of the excess on one side or the other.
-    beyond = spread.reach > usual + ((factor - 1) * width / 2)[:, None]
+    beyond = reach.distances > usual + ((factor - 1) * width / 2)[:, None]
     suspects = np.flatnonzero(beyond.reshape(samples, -1).any(axis=1))
-    ratios = np.maximum(spread.reach[suspects], usual).sum(axis=2) / width
+    ratios = np.maximum(reach.distances[suspects], usual).sum(axis=2) / width
     ratios[ratios < factor] = 0
     counts = np.count_nonzero(ratios, axis=1)
     order = np.lexsort((-ratios.max(axis=1), -counts))
-    fed = [is_fed(dump.catalog.tensors[row]) for row in spread.rows.tolist()]
+    fed = [is_fed(dump.catalog.tensors[row]) for row in reach.rows.tolist()]
     guilty = (counts >= STRETCHED_SHARE * tensors) | (ratios[:, fed] >= INPUT_STRETCH).any(axis=1)
     return {int(suspects[i]): ratios[i] for i in order[guilty[order]]}
 
 
-def stretched(dump: Dump, spread: Spread, stretchers: dict[int, Floats]) -> Finding | None:
+def stretched(dump: Dump, reach: SampleReach, stretchers: dict[int, Floats]) -> Finding | None:
     """The samples that stretch many ranges."""
     if not stretchers:
         return None
@@ -109,23 +109,23 @@ def stretched(dump: Dump, spread: Spread, stretchers: dict[int, Floats]) -> Find
     hit = np.flatnonzero(ratios)
     summary = (
         f"{_names(dump, np.array([worst]))} alone stretches {len(hit):,} of the "
-        f"{counted(len(spread.rows), 'range')} examined, typically {np.sort(ratios[hit])[len(hit) // 2]:,.1f} times."
+        f"{counted(len(reach.rows), 'range')} examined, typically {np.sort(ratios[hit])[len(hit) // 2]:,.1f} times."
     )
     if others:
         summary += f" Also far out: {_names(dump, np.array(others))}."
-    first = example(dump.catalog.tensors[spread.rows[hit[0]]], f"the first, {ratios[hit[0]]:,.1f} times as wide")
+    first = example(dump.catalog.tensors[reach.rows[hit[0]]], f"the first, {ratios[hit[0]]:,.1f} times as wide")
     advice = "That is often a broken file or other preprocessing. If so, remove it and record again."
     return Finding("sample", "warning", summary, advice, (first,))
 
 
-def unsettled(spread: Spread, stretchers: dict[int, Floats]) -> Finding | None:
+def unsettled(reach: SampleReach, stretchers: dict[int, Floats]) -> Finding | None:
     """Ranges that were still growing in the second half of the samples, those that stretch them apart."""
-    samples, tensors, _ = spread.reach.shape
+    samples, tensors, _ = reach.distances.shape
     advice = "More samples would likely change the ranges: record more, and `calib merge` the dumps."
     if samples < FEW:
         return Finding("unsettled", "note", f"Only {counted(samples, 'sample')}: too few to settle the ranges.", advice)
-    reach = np.delete(spread.reach, list(stretchers), axis=0) if stretchers else spread.reach
-    early, late = (half.max(axis=0, initial=0) for half in np.array_split(reach, 2))
+    distances = np.delete(reach.distances, list(stretchers), axis=0) if stretchers else reach.distances
+    early, late = (half.max(axis=0, initial=0) for half in np.array_split(distances, 2))
     grown = int((np.maximum(early, late).sum(axis=1) > (1 + GROWTH) * early.sum(axis=1)).sum())
     if not grown or grown < GROWN_SHARE * tensors:
         return None

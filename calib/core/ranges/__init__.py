@@ -3,14 +3,14 @@
 from calib.core.ranges.grid import Grid, Range
 from calib.core.ranges.masks import RealValues, real_values
 from calib.core.ranges.methods import METHODS, choose, squared_error
-from calib.core.ranges.policy import Choice, Override, Ranges, choose_all, choose_each, union
+from calib.core.ranges.policy import Override, RangeChoice, Ranges, choose_all, choose_each, union
 
 __all__ = [
     "METHODS",
-    "Choice",
     "Grid",
     "Override",
     "Range",
+    "RangeChoice",
     "Ranges",
     "RealValues",
     "choose",

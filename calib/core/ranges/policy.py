@@ -19,7 +19,7 @@ Override = str | Range | Mapping[str, Any]
 _GRID_OPTIONS = ("bits", "symmetric", "power_of_two")
 
 
-class Choice(NamedTuple):
+class RangeChoice(NamedTuple):
     """A range, and the grid that it was chosen for."""
 
     low: float
@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 class Ranges(dict[str, Range]):
     """(low, high) by tensor name, in graph order. Tensors that share a name have the union of their ranges."""
 
-    def __init__(self, chosen: Mapping[Key, Choice], names: Mapping[str, Sequence[Tensor]]) -> None:
+    def __init__(self, chosen: Mapping[Key, RangeChoice], names: Mapping[str, Sequence[Tensor]]) -> None:
         united = {name: union(chosen.get(tensor.key) for tensor in tensors) for name, tensors in names.items()}
         super().__init__({name: (choice.low, choice.high) for name, choice in united.items() if choice})
         self.by_key = {key: (low, high) for key, (low, high, _) in chosen.items()}
@@ -44,15 +44,15 @@ class _Rule(NamedTuple):
     grid: Grid
     arguments: Mapping[str, Any]
 
-    def apply(self, tensors: Sequence[Tensor]) -> Choice | None:
+    def apply(self, tensors: Sequence[Tensor]) -> RangeChoice | None:
         if isinstance(self.method, str):
             ranges = [methods.find(tensor, self.method, self.grid, self.arguments) for tensor in tensors]
         else:
             ranges = [self.grid.fit(*self.method)]
-        return union(Choice(low, high, self.grid) for low, high in filter(None, ranges))
+        return union(RangeChoice(low, high, self.grid) for low, high in filter(None, ranges))
 
 
-def choose_all(tensors: Sequence[Tensor], method: str = "minmax", **options: Any) -> dict[Key, Choice]:
+def choose_all(tensors: Sequence[Tensor], method: str = "minmax", **options: Any) -> dict[Key, RangeChoice]:
     """The range of each tensor that has one. `options` are those of `choose_each`."""
     chosen = choose_each([(tensor.info, [tensor]) for tensor in tensors], method, **options)
     return {tensor.key: choice for tensor, choice in zip(tensors, chosen, strict=True) if choice}
@@ -64,7 +64,7 @@ def choose_each(
     *,
     overrides: Mapping[str, Override] | None = None,
     **options: Any,
-) -> list[Choice | None]:
+) -> list[RangeChoice | None]:
     """For each tensor of a model, a range that covers the recorded ones beside it. `options` are those of `choose`.
 
     An override applies to the tensors whose name or operator its key matches, with `*` and `?` as wildcards. Where
@@ -88,13 +88,13 @@ def choose_each(
     return [rules.get(at, default).apply(tensors) for at, (_, tensors) in enumerate(pairs)]
 
 
-def union(choices: Iterable[Choice | None]) -> Choice | None:
+def union(choices: Iterable[RangeChoice | None]) -> RangeChoice | None:
     """The least range that covers them all, on the grid of the first."""
     known = [choice for choice in choices if choice]
     if len(known) < 2:
         return known[0] if known else None
     grid = known[0].grid
-    return Choice(*grid.fit(min(choice.low for choice in known), max(choice.high for choice in known)), grid)
+    return RangeChoice(*grid.fit(min(choice.low for choice in known), max(choice.high for choice in known)), grid)
 
 
 def _options(pattern: str, override: Override) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from calib.core.errors import CalibError
-from calib.core.ranges import Choice
+from calib.core.ranges import RangeChoice
 from calib.io.exports.item import Item, ranged, write_text
 
 
@@ -81,7 +81,7 @@ def write(path: Path, items: Sequence[Item], version: str = "1.0.0") -> None:
     write_text(path, json.dumps({"version": version, **content}, indent=1, allow_nan=False))
 
 
-def _encode(name: str, choice: Choice) -> _Encoding:
+def _encode(name: str, choice: RangeChoice) -> _Encoding:
     low, high, grid = choice
     scale, below = grid.encode(low, high)
     # Its symmetric grid has one more level below zero than above.

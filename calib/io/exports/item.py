@@ -8,7 +8,7 @@ import numpy as np
 
 from calib.core.catalog import TensorInfo
 from calib.core.dump import Tensor
-from calib.core.ranges import Choice
+from calib.core.ranges import RangeChoice
 from calib.io.atomic import replacing
 
 
@@ -18,11 +18,11 @@ class Item(NamedTuple):
     info: TensorInfo
     tensors: list[Tensor]
     """The recorded tensors that give its statistics."""
-    choice: Choice | None
+    choice: RangeChoice | None
     """None if it never held a value."""
 
 
-def ranged(items: Sequence[Item]) -> Iterator[tuple[TensorInfo, Choice]]:
+def ranged(items: Sequence[Item]) -> Iterator[tuple[TensorInfo, RangeChoice]]:
     """The items that have a range."""
     return ((item.info, item.choice) for item in items if item.choice)
 
