@@ -9,9 +9,8 @@ from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from calib.core.catalog import SubgraphInfo
 from calib.core.keys import Key
+from calib.exec.graph import operators
 from calib.exec.graph.load import Model, byte_size
-
-_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 
 
 @dataclass(eq=False)
@@ -36,7 +35,7 @@ class Node:
     @property
     def random(self) -> bool:
         """Whether equal inputs may give different outputs."""
-        return self.operator in _RANDOM or (self.operator == "Dropout" and any(self.inputs[2:]))
+        return self.operator in operators.RANDOM or (self.operator == "Dropout" and any(self.inputs[2:]))
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """The value of an attribute."""
