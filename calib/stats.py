@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from calib.core import findings, overview, sqnr
+from calib.core.arguments import public
 from calib.core.catalog import TensorInfo
 from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError, UnknownTensorError, needs_extra
@@ -27,6 +28,7 @@ Position = tuple[int, ...]
 class TensorStats(Tensor):
     """One tensor's statistics. `min` and `max` are of its finite values, and None if it never held one."""
 
+    @public
     def range(self, method: str = "minmax", **options: Any) -> Range | None:
         """(low, high) for a quantizer, or None if it never held a finite value. A mask's fill never sets it.
 
@@ -36,6 +38,7 @@ class TensorStats(Tensor):
         choice = choose_all([self], method, **options).get(self.key)
         return None if choice is None else (choice.low, choice.high)
 
+    @public
     def plot(self, ax: "Axes | Sequence[Axes] | None" = None, *, kind: str | None = None) -> "Axes":
         """Draw the "histogram" with each method's range, and the ranges of the "channels" and the "samples".
 
@@ -118,6 +121,7 @@ class Stats:
         outputs = self.dump.catalog.outputs
         return KeyedMap("outputs", {key: self._tensors[row] for key, row in outputs.items()}, self.skipped)
 
+    @public
     def ranges(
         self, method: str = "minmax", *, overrides: Mapping[str, Override] | None = None, **options: Any
     ) -> Ranges:
@@ -150,12 +154,14 @@ class Stats:
         frame.attrs["random"] = self.dump.random
         return frame
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    @public
+    def plot(self, ax: "Axes | Sequence[Axes] | None" = None) -> "Axes":
         """Draw each tensor's range in graph order, on `ax` or a new figure, and return the axes."""
         from calib.io import plots
 
         return plots.network(self.dump, ax)
 
+    @public
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the dump as HDF5, atomically."""
         atomic.check_output(Path(path), self.sources)

@@ -155,14 +155,3 @@ def test_a_session_gives_the_shape_of_an_optional(save):
     assert (
         calib.Recorder(path).session().get_inputs()[0].shape == onnxruntime.InferenceSession(path).get_inputs()[0].shape
     )
-
-
-def test_a_model_in_memory_is_refused():
-    model = build(FIRST, w=W)
-    for call in (
-        lambda: calib.record(model, feeds(XS)),
-        lambda: calib.Recorder([model]),
-        lambda: calib.Recorder(model),
-    ):
-        with pytest.raises(calib.CalibError, match="given by its path"):
-            call()

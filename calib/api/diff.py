@@ -5,6 +5,7 @@ from typing import Any
 
 from calib.api.load import StatsOrPath, as_stats
 from calib.core import drift
+from calib.core.arguments import public
 from calib.core.drift import Change
 from calib.core.errors import CalibError
 from calib.core.findings.finding import is_fed
@@ -63,6 +64,7 @@ class Diff:
         return render("summary.html", description=self.describe(), tables=[(HEADERS, self.rows()[:SHOWN])])
 
 
+@public
 def diff(a: StatsOrPath, b: StatsOrPath, method: str = "minmax", **options: Any) -> Diff:
     """Compare two datasets on one model, or two versions of a model. `method` and `options` choose a's ranges and b's.
 

@@ -4,15 +4,19 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calib.api.load import StatsOrPath, as_stats
+from calib.core.arguments import public
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.ranges import choose_each, union
 from calib.io import atomic
 from calib.io.exports import FORMATS
 from calib.io.exports.item import Item
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 class Exported(NamedTuple):
@@ -25,6 +29,7 @@ class Exported(NamedTuple):
     """These are in the model that the export is for, and no recorded tensor has their values."""
 
 
+@public
 def export(
     stats: StatsOrPath,
     to: str,
@@ -32,7 +37,7 @@ def export(
     method: str = "minmax",
     *,
     model: int | str | None = None,
-    for_model: str | os.PathLike[str] | None = None,
+    for_model: "str | os.PathLike[str] | ModelProto | None" = None,
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     aimet_version: str | None = None,
     **options: Any,
@@ -58,9 +63,11 @@ def export(
             raise CalibError(f"the format {to} serves one model: pick one with --model, from {_models(dump)}")
         pairs = [(t.info, [t]) for t in dump.tensors() if position in (None, t.key.model)]
     else:
+        from calib.api.opening import model_path
         from calib.exec.match import matching
 
-        found = matching.match(dump, Path(for_model), position, [Path(library) for library in custom_ops])
+        for_model = model_path(for_model)
+        found = matching.match(dump, for_model, position, [Path(library) for library in custom_ops])
         atomic.check_output(out, found.files)
         pairs = found.pairs
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from calib.core.arguments import public
 from calib.io import dumpfile, minmaxfile
 from calib.io.readers import files
 from calib.stats import Stats
@@ -10,6 +11,7 @@ from calib.stats import Stats
 StatsOrPath = Stats | str | os.PathLike[str]
 
 
+@public
 def load(path: str | os.PathLike[str]) -> Stats:
     """Read a dump, ONE's min/max HDF5, or the `minmax.bin` of ONE's runtime."""
     file = Path(path)

@@ -14,6 +14,7 @@ import numpy as np
 
 from calib.api.load import StatsOrPath, as_stats
 from calib.core import blocks, joining, samples, shards, totals
+from calib.core.arguments import public
 from calib.core.catalog import ModelInfo
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
@@ -29,8 +30,9 @@ SAME_OPTIONS = ("minmax_only", "carry", "set")
 TOTALS_AT_ONCE = 4
 
 
+@public
 def merge(
-    dumps: Iterable[StatsOrPath],
+    dumps: Iterable[StatsOrPath] | StatsOrPath,
     out: str | os.PathLike[str] | None = None,
     *,
     progress: Callable[[int, int | None], None] | None = None,

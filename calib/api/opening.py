@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import h5py
@@ -12,25 +14,30 @@ import onnx
 import onnxruntime
 
 from calib.api.data import read_array
+from calib.core import arguments
 from calib.core.dataset import DatasetInfo
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
+from calib.exec.graph.load import save
 from calib.exec.match import probe
 from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.runtime import Provider
 from calib.io import package
 
 PathLike = str | os.PathLike[str]
+ModelSource = PathLike | onnx.ModelProto
+Providers = Sequence[Provider] | str | None
+Libraries = Sequence[PathLike] | PathLike
 
 
 def settings(
     minmax_only: bool = False,
-    memory: int | str | None = None,
-    providers: Sequence[Provider] | None = None,
-    custom_ops: Sequence[PathLike] | PathLike = (),
+    memory: float | str | None = None,
+    providers: Providers = None,
+    custom_ops: Libraries = (),
     carry: Mapping[str, str] | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> Settings:
@@ -40,14 +47,22 @@ def settings(
     return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, fixed)
 
 
-def model_path(model: PathLike) -> Path:
-    """Refuse a model that is in memory: a dump is tied to files."""
-    if not isinstance(model, str | os.PathLike):
-        raise CalibError(f"a model is given by its path, not as a {type(model).__name__}: save it with onnx.save first")
-    return Path(model)
+def model_path(model: ModelSource, owner: ExitStack | None = None) -> Path:
+    """The file that holds a model. One that is in memory is saved in a temporary folder, and is left unchanged.
+
+    The folder is removed when `owner` closes, or else when the running `@public` function returns.
+    """
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    if not isinstance(model, onnx.ModelProto):
+        raise CalibError(f"a model is a path or an onnx.ModelProto, not a {type(model).__name__}")
+    folder = (owner or arguments.cleanup.get()).enter_context(TemporaryDirectory(prefix="calib-"))
+    path = Path(folder, "model.onnx")
+    save(model, path)
+    return path
 
 
-def executor(model: PathLike, settings: Settings, hooks: Sequence[Hook] = ()) -> Executor:
+def executor(model: ModelSource, settings: Settings, hooks: Sequence[Hook] = ()) -> Executor:
     """Open an ONNX file or a ONE package."""
     return Executor(package.read(model_path(model)), settings, hooks)
 

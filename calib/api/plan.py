@@ -1,16 +1,15 @@
 """`calib.plan`."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from calib.api import opening
-from calib.api.opening import PathLike
+from calib.api.opening import Libraries, ModelSource, Providers
+from calib.core.arguments import public
 from calib.core.catalog import TensorInfo
 from calib.core.dataset import InputSpec
 from calib.core.keys import Key
 from calib.exec.plan.analysis import Analysis
 from calib.exec.plan.layout import Target
-from calib.exec.run.runtime import Provider
 
 
 class Choice(NamedTuple):
@@ -33,13 +32,14 @@ class Plan(NamedTuple):
     """The steps of the main graphs, for inputs of nominal size."""
 
 
+@public
 def plan(
-    model: PathLike,
+    model: ModelSource,
     *,
     minmax_only: bool = False,
-    providers: Sequence[Provider] | None = None,
-    custom_ops: Sequence[PathLike] = (),
-    memory: int | str | None = None,
+    providers: Providers = None,
+    custom_ops: Libraries = (),
+    memory: float | str | None = None,
 ) -> Plan:
     """Say how each tensor of a model would be recorded, or why it would not, without running anything."""
     executor = opening.executor(model, opening.settings(minmax_only, memory, providers, custom_ops))

@@ -8,13 +8,13 @@ from typing import Any
 
 from calib.api import opening
 from calib.api.data import open_dataset, set_files
-from calib.api.opening import PathLike
+from calib.api.opening import Libraries, ModelSource, PathLike, Providers
 from calib.core import shards
+from calib.core.arguments import public
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.exec.run import workers as threads
-from calib.exec.run.runtime import Provider
 from calib.io import dumpfile, locking
 from calib.io.checkpoint import Checkpoint
 from calib.runs import cluster, interrupts, resuming, tasks
@@ -22,8 +22,9 @@ from calib.runs.journal import Journal, Part, SavedJournal
 from calib.stats import Stats
 
 
+@public
 def record(
-    model: PathLike,
+    model: ModelSource,
     data: Any = None,
     *,
     out: PathLike | None = None,
@@ -32,9 +33,9 @@ def record(
     carry: Mapping[str, str] | None = None,
     set: Mapping[str, Any] | None = None,
     hooks: Sequence[Hook] = (),
-    providers: Sequence[Provider] | None = None,
-    custom_ops: Sequence[PathLike] = (),
-    memory: int | str | None = None,
+    providers: Providers = None,
+    custom_ops: Libraries = (),
+    memory: float | str | None = None,
     resume: bool = False,
     shard: str | tuple[int, int] | None = None,
     scheduler: str | None = None,
@@ -45,7 +46,7 @@ def record(
     """Run a model over data, and give the statistics of every float tensor.
 
     Args:
-        model: An ONNX file, or the folder of a ONE package.
+        model: An ONNX file, an `onnx.ModelProto`, or the folder of a ONE package.
         data: A file, a folder, "loader.py:function", or any iterable of {input name: array}.
         out: The dump to write. With it, the run keeps a checkpoint beside that path, and per-sample rows stream to
             disk, so that memory stays flat.
@@ -78,7 +79,8 @@ def record(
         raise CalibError("hooks run in this process, so they cannot be used with a cluster")
     part = shards.parse(shard)
     settings = opening.settings(minmax_only, memory, providers, custom_ops, carry, set)
-    executor = opening.executor(model, settings, hooks)
+    model_file = opening.model_path(model)
+    executor = opening.executor(model_file, settings, hooks)
     dataset = open_dataset(data, executor.inputs, **data_options)
     executor = executor.suited(dataset.count)
     info, sources = shards.holding(dataset.info, [part]), (*executor.files, *dataset.files, *set_files(set))
@@ -88,7 +90,7 @@ def record(
     def run(journal: Journal) -> None:
         results: Generator[threads.Batch | Part, None, None]
         if remote:
-            work = tasks.prepare(model, settings, executor, data, data_options, dataset, workers or 1)
+            work = tasks.prepare(model_file, settings, executor, data, data_options, dataset, workers or 1)
             results = cluster.run(work, executor, samples, total, journal.carried, scheduler, client)
         else:
             left = total and total - journal.samples

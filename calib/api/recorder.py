@@ -1,23 +1,24 @@
 """`calib.Recorder`."""
 
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
 import numpy as np
 import xxhash
 
 from calib.api import opening
-from calib.api.opening import PathLike
+from calib.api.opening import Libraries, ModelSource, Providers
 from calib.core import samples
+from calib.core.arguments import public
 from calib.core.dataset import DatasetInfo, Feed
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.core.samples import SampleRows
 from calib.core.wiring import Wiring
 from calib.exec.run.executor import Executor
-from calib.exec.run.runtime import Provider
 from calib.exec.run.session import Session
 from calib.exec.stats.accumulator import Accumulator, Finished, digest
 from calib.exec.stats.observers import Recording
@@ -28,23 +29,27 @@ from calib.stats import Stats
 class Recorder:
     """Record models while your own code runs them: pre-processing, decoding loop and all.
 
-    `models` lists ONNX files, or is one file or a ONE package. The keywords are those of `calib.record`.
+    `models` lists ONNX files or `onnx.ModelProto`s, or is one model or a ONE package.
+    The keywords are those of `calib.record`.
     """
 
+    @public
     def __init__(
         self,
-        models: Sequence[PathLike] | PathLike,
+        models: Iterable[ModelSource] | ModelSource,
         *,
         minmax_only: bool = False,
         hooks: Sequence[Hook] = (),
-        providers: Sequence[Provider] | None = None,
-        custom_ops: Sequence[PathLike] = (),
-        memory: int | str | None = None,
+        providers: Providers = None,
+        custom_ops: Libraries = (),
+        memory: float | str | None = None,
     ) -> None:
-        if isinstance(models, Iterable) and not isinstance(models, str | bytes):
-            paths = [opening.model_path(model) for model in models]
+        temporary_files = ExitStack()
+        weakref.finalize(self, temporary_files.close)
+        if isinstance(models, Iterable) and not isinstance(models, str):
+            paths = [opening.model_path(model, temporary_files) for model in models]
         else:
-            paths = list(package.read(opening.model_path(models)).models)
+            paths = list(package.read(opening.model_path(models, temporary_files)).models)
         if not paths:
             raise CalibError("a Recorder needs at least one model")
         settings = opening.settings(minmax_only, memory, providers, custom_ops)
@@ -56,6 +61,7 @@ class Recorder:
         self._count, self._closed, self._lock = 0, False, threading.RLock()
         self._stats: Stats | None = None
 
+    @public
     def session(self, model: int = 0) -> Session:
         """What to use in place of that model's InferenceSession. Each call of its `run` is a sample."""
         if not 0 <= model < len(self._sessions):

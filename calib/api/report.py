@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 from calib.api.load import StatsOrPath, as_stats
+from calib.core.arguments import public
 from calib.io import atomic
 from calib.io.pages.report import page
 
 
+@public
 def report(stats: StatsOrPath, out: str | os.PathLike[str]) -> Path:
     """Write a dump's findings, table and plots as one HTML file that works offline, and give its path."""
     stats, path = as_stats(stats), Path(out)

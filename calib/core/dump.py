@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from calib.core.arguments import public
 from calib.core.catalog import Catalog
 from calib.core.dataset import DatasetInfo
 from calib.core.errors import CalibError
@@ -98,6 +99,7 @@ class Tensor:
             raise CalibError("this needs histograms, and the dump holds only min and max: record without --minmax-only")
         return self.dump.totals.histograms[self.row]
 
+    @public
     def quantile(self, q: float) -> float | None:
         """The `q` quantile of the finite values, to within 0.8%; None if there were none."""
         if not 0 <= q <= 1:

@@ -39,7 +39,7 @@ def tensor(tensor: Tensor, ax: Axes | Sequence[Axes] | None, kind: str | None) -
     return axes[0]
 
 
-def network(dump: Dump, ax: Axes | None) -> Axes:
+def network(dump: Dump, ax: Axes | Sequence[Axes] | None) -> Axes:
     """Draw each tensor's range in graph order."""
     ax, extremes = _axes(ax, 1, (10, 3.6))[0], views.network(dump)
     if reach := views.linear_reach(extremes):

@@ -1,5 +1,6 @@
 """Read an ONNX file. Weights in other files, and large ones, are located and hashed, never loaded."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ SMALL_BYTES = 1024
 """External tensors up to this size are read in, since shape inference needs their values."""
 OUTLINE_BYTES = 16 << 20
 """From this size on, a file's own large weights stay in it, as external ones do."""
+INLINE_BYTES = 1900 << 20
+"""Weights up to this total leave room for the graph within the 2 GiB that an ONNX file can hold."""
 
 Stamp = tuple[int, int, int]
 
@@ -76,6 +79,22 @@ def load(path: Path) -> Model:
             digests[extent(tensor)] = hashed.digest()
     stamps = {file: stamps.get(file) or _stamp(file) for file in files.values()}
     return Model(path, proto, folder, [path, *files.values()], digest.hexdigest(), digests, stamps)
+
+
+def save(proto: ModelProto, path: Path) -> None:
+    """Write a model that is in memory where `load` can read it. `proto` is left unchanged."""
+    tensors = list(_tensors(proto))
+    if unloaded := [tensor.name for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]:
+        raise CalibError(
+            f"the ModelProto lacks the values of {unloaded[0]!r}, which lie in another file: "
+            "give the model's path, or load it with its external data"
+        )
+    if sum(map(byte_size, tensors)) < INLINE_BYTES:
+        path.write_bytes(proto.SerializeToString())
+    else:
+        onnx.save(
+            copy.deepcopy(proto), path, save_as_external_data=True, location=f"{path.name}.data", convert_attribute=True
+        )
 
 
 def extent(tensor: TensorProto) -> tuple[str, int, int]:

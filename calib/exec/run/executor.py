@@ -29,8 +29,8 @@ class Settings:
     """The user's choices of how to run. They mirror the keywords of `calib.record`."""
 
     minmax_only: bool = False
-    memory: int | str | None = None
-    providers: Sequence[runtime.Provider] | None = None
+    memory: float | str | None = None
+    providers: Sequence[runtime.Provider] | str | None = None
     custom_ops: Sequence[Path] = ()
     carry: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -113,7 +113,7 @@ def _summary(value: Any) -> Any:
     return value.tolist() if plain and np.isfinite(value).all() else {"digest": f"{digest({'': value}):016x}"}
 
 
-def _bytes(memory: int | str | None) -> int:
+def _bytes(memory: float | str | None) -> int:
     if memory is None:
         return plan.DEFAULT_MEMORY
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)i?b?\s*", str(memory).lower())

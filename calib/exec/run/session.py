@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TypeProto
 
+from calib.core.arguments import public
 from calib.core.conform import conform_value
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
@@ -32,6 +33,7 @@ class Session:
         self._specs = {spec.name: spec for spec in plan.inputs(model)}
         self._outputs = {name: position for position, name in enumerate(plan.outputs(model))}
 
+    @public
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
