@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test consumers
+.PHONY: demo test floors consumers
 
 demo: .venv/.installed
 	mkdir -p build
@@ -16,6 +16,16 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto
+
+# Run the tests on the oldest version that pyproject.toml allows of each library.
+floors: build/floors/.installed
+	build/floors/bin/pytest -q -n auto $(TESTS)
+
+build/floors/.installed: pyproject.toml
+	$(PYTHON) -m venv build/floors
+	grep -oE '"[A-Za-z0-9_-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"//; s/\[.*\]//; s/>=/==/' > build/floors/pins.txt
+	build/floors/bin/pip install --quiet --constraint build/floors/pins.txt --editable '.[dev]'
+	touch $@
 
 # Have AIMET, Quark and ModelOpt read our exports. Their environments take 5 GB in build/.
 consumers: .venv/.installed-dev
