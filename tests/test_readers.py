@@ -16,7 +16,8 @@ from onnxruntime.quantization import CalibrationDataReader
 
 import calib
 from calib.api.data import open_dataset
-from calib.io.readers import limits, npy
+from calib.io.readers import limits
+from calib.io.readers.arrays import npy
 
 X = np.random.default_rng(0).normal(size=(12, 3, 4, 5)).astype(F)
 IDS = np.arange(24).reshape(12, 2)

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from calib.core.dataset import Dataset, DatasetInfo, InputSpec
 from calib.core.errors import CalibError
 from calib.exec.stats.accumulator import digest
-from calib.io.readers import npy
+from calib.io.readers.arrays import npy
 from calib.io.readers.batching import Batcher
+from calib.io.readers.choosing import open_source
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.options import parse
 from calib.io.readers.selection import select
-from calib.io.readers.table import open_source
 
 
 def open_dataset(data: Any, specs: Sequence[InputSpec], **data_options: Any) -> Dataset:

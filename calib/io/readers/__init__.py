@@ -1,1 +1,1 @@
-"""The readers of data. `table.py` picks one for a DATA argument."""
+"""The readers of data. `choosing.py` picks one for a DATA argument."""

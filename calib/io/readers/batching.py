@@ -13,7 +13,7 @@ from calib.core.dataset import Feed, Sample
 from calib.core.errors import CalibError
 from calib.io.readers import limits
 from calib.io.readers.fitting import Fitter
-from calib.io.readers.source import Item
+from calib.io.readers.source import DataItem
 
 
 class Batcher:
@@ -39,7 +39,7 @@ class Batcher:
         if self.group > 1:
             limits.check(f"a batch of {self.group:,}", size * self.group, limits.SAMPLE_BYTES, "bytes")
 
-    def samples(self, items: Iterator[Item]) -> Iterator[Sample]:
+    def samples(self, items: Iterator[DataItem]) -> Iterator[Sample]:
         """The samples, numbered from 0."""
         if self.group > 1:
             return self._grouped(items)
@@ -47,13 +47,13 @@ class Batcher:
             return self._filled(items)
         return (Sample(position, item.label, item.load) for position, item in enumerate(items))
 
-    def _grouped(self, items: Iterator[Item]) -> Iterator[Sample]:
+    def _grouped(self, items: Iterator[DataItem]) -> Iterator[Sample]:
         for position, group in enumerate(iter(lambda: list(islice(items, self.group)), [])):
             label = group[0].label + (f" and {len(group) - 1} more" if len(group) > 1 else "")
             padding = self._fixed - len(group) if self._fixed else 0
             yield Sample(position, label, partial(self._join, group), padding)
 
-    def _filled(self, items: Iterator[Item]) -> Iterator[Sample]:
+    def _filled(self, items: Iterator[DataItem]) -> Iterator[Sample]:
         """Whole batches for a fixed size. One may be short: the last, or any once they are shuffled."""
         assert self._fixed
         short: CalibError | None = None
@@ -74,7 +74,7 @@ class Batcher:
                 short = error
             yield Sample(position, item.label, self._repeated(feed).copy, self._fixed - rows)
 
-    def _join(self, group: list[Item]) -> Feed:
+    def _join(self, group: list[DataItem]) -> Feed:
         feeds = [item.load() for item in group]
         for item, feed in zip(group, feeds, strict=True):
             self._check_joins(feed, feeds[0], f"{item.where} cannot share a batch with {group[0].label}")

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from calib.core.conform import as_array, channels_moved, conform, describe, fitted_shape, is_float, listing
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import pixels
-from calib.io.readers.options import PIXELS, Options, flag
+from calib.io.readers.images import pixels
+from calib.io.readers.options import PIXELS, DataOptions, flag
 
 
 class Fitter:
     """The inputs of a model and the user's options, as every reader needs them."""
 
-    def __init__(self, specs: Sequence[InputSpec], options: Options) -> None:
+    def __init__(self, specs: Sequence[InputSpec], options: DataOptions) -> None:
         self.options = options
         self.model_specs = list(specs)
         self.batched, self.fixed_batch = _batch_axis(specs)

@@ -10,17 +10,20 @@ from functools import partial
 from pathlib import Path
 
 from calib.core.errors import CalibError
-from calib.io.readers import files, images, limits, protos, samplefiles, text
+from calib.io.readers import files, limits, samplefiles
+from calib.io.readers.arrays import protos
 from calib.io.readers.fitting import Fitter
+from calib.io.readers.images import decoding
 from calib.io.readers.options import ARRAYS, IMAGES
-from calib.io.readers.source import Item, Source
+from calib.io.readers.source import DataItem, DataSource
+from calib.io.readers.text import passages
 
 _IMAGE, _TEST, _TEXT, _OTHER = "images", "ONNX test data", "text", "other files"
 _KINDS = {
-    **dict.fromkeys(images.SUFFIXES, _IMAGE),
+    **dict.fromkeys(decoding.SUFFIXES, _IMAGE),
     **dict.fromkeys(samplefiles.NUMPY, "NumPy files"),
     **dict.fromkeys(samplefiles.RAW, "raw files"),
-    **dict.fromkeys(text.SUFFIXES - {".json"}, _TEXT),
+    **dict.fromkeys(passages.SUFFIXES - {".json"}, _TEXT),
 }
 # A run that writes its dump among the data keeps its checkpoint there too.
 _LITTER = re.compile(r"\..*|.*\.checkpoint|__macosx|__pycache__|@eadir|thumbs\.db|desktop\.ini", re.I)
@@ -31,7 +34,7 @@ _PAPERS = re.compile(
 )
 
 
-def read(root: Path, fitter: Fitter) -> Source:
+def read(root: Path, fitter: Fitter) -> DataSource:
     """The one kind of sample that a folder holds. Labels and notes are passed over, and other files with a warning."""
     pattern, found = fitter.options.pattern, defaultdict(list)
     for count, name in enumerate(_walk(str(root), "", ()), 1):
@@ -49,7 +52,7 @@ def read(root: Path, fitter: Fitter) -> Source:
         return path.relative_to(root).as_posix()
 
     if kind == _TEXT:
-        return text.read_files(paths, label, fitter)
+        return passages.read_files(paths, label, fitter)
     return _test_data(root, paths, fitter) if kind == _TEST else samplefiles.read(paths, label, fitter)
 
 
@@ -81,7 +84,7 @@ def _kind(name: str) -> str | None:
 
 def _choose(found: dict[str | None, list[str]], root: Path, fitter: Fitter) -> str:
     given = fitter.options.given()
-    if _TEXT in found and text.is_wanted(fitter):
+    if _TEXT in found and passages.is_wanted(fitter):
         return _TEXT
     if _IMAGE in found and not (IMAGES - ARRAYS).isdisjoint(given):
         return _IMAGE
@@ -97,16 +100,16 @@ def _choose(found: dict[str | None, list[str]], root: Path, fitter: Fitter) -> s
     raise CalibError(f"there are no samples in {root}: it has no images, .npy, .npz, .pb or raw files{matching}{hint}")
 
 
-def _test_data(root: Path, paths: list[Path], fitter: Fitter) -> Source:
+def _test_data(root: Path, paths: list[Path], fitter: Fitter) -> DataSource:
     fitter.options.only(ARRAYS | {"pattern"}, _TEST)
     sets: dict[Path, list[Path]] = defaultdict(list)
     for path in paths:
         sets[path.parent].append(path)
     folders = list(sets)
 
-    def item(position: int) -> Item:
+    def item(position: int) -> DataItem:
         folder = folders[position]
         label = files.label(folder.relative_to(root).as_posix() if folder != root else root.resolve().name)
-        return Item(label, str(folder), partial(protos.load, sets[folder], fitter, str(folder)))
+        return DataItem(label, str(folder), partial(protos.load, sets[folder], fitter, str(folder)))
 
-    return Source(item, len(folders), paths)
+    return DataSource(item, len(folders), paths)

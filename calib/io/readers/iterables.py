@@ -11,38 +11,39 @@ from pathlib import Path
 from typing import Any
 
 from calib.core.errors import CalibError
-from calib.io.readers import arrays, files
+from calib.io.readers import files
+from calib.io.readers.arrays import rows
 from calib.io.readers.fitting import Fitter
-from calib.io.readers.source import Item, Source
+from calib.io.readers.source import DataItem, DataSource
 
 
-def read(data: Any, fitter: Fitter) -> Source:
+def read(data: Any, fitter: Fitter) -> DataSource:
     """Arrays, a list or a PyTorch Dataset, an ONNX Runtime CalibrationDataReader, or any other iterable."""
 
-    def drawn(position: int, value: Any) -> Item:
+    def drawn(position: int, value: Any) -> DataItem:
         # Fitting copies, and does so now because the source may reuse its buffer.
         where = f"sample {position}"
-        return Item(f"item {position}", where, fitter.fit_item(value, where).copy)
+        return DataItem(f"item {position}", where, fitter.fit_item(value, where).copy)
 
-    def held(position: int) -> Item:
+    def held(position: int) -> DataItem:
         where = f"sample {position}"
-        return Item(f"item {position}", where, partial(fitter.fit_item, data[position], where))
+        return DataItem(f"item {position}", where, partial(fitter.fit_item, data[position], where))
 
     if hasattr(data, "get_next"):
-        return Source((drawn(*each) for each in enumerate(_until_none(data))), None)
+        return DataSource((drawn(*each) for each in enumerate(_until_none(data))), None)
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
-        return arrays.read_memory(data, fitter)
+        return rows.read_memory(data, fitter)
     if isinstance(data, list | tuple):
-        return Source(held, len(data))
+        return DataSource(held, len(data))
     if isinstance(data, Iterable):
-        return Source((drawn(*each) for each in enumerate(data)), _length(data))
+        return DataSource((drawn(*each) for each in enumerate(data)), _length(data))
     if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
-        return Source(lambda position: drawn(position, data[position]), len(data))
+        return DataSource(lambda position: drawn(position, data[position]), len(data))
     hint = ": call it, and pass what it returns" if callable(data) else ""
     raise CalibError(f"the data must be a path or an iterable of samples, not a {type(data).__name__}{hint}")
 
 
-def read_loader(path: Path, name: str, fitter: Fitter, open_data: Callable[[Any, Fitter], Source]) -> Source:
+def read_loader(path: Path, name: str, fitter: Fitter, open_data: Callable[[Any, Fitter], DataSource]) -> DataSource:
     """What a function in a Python file returns when called with no arguments. Its errors become messages."""
     files.check(path)
     spec = importlib.util.spec_from_file_location(f"calib_loader_{path.stem}", path.resolve())
@@ -62,7 +63,7 @@ def read_loader(path: Path, name: str, fitter: Fitter, open_data: Callable[[Any,
         source = open_data(data, fitter)
     items = source.items
 
-    def stream() -> Iterator[Item]:
+    def stream() -> Iterator[DataItem]:
         assert isinstance(items, Iterator)
         with _running(path):
             yield from items

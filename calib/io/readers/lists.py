@@ -12,7 +12,7 @@ from calib.core.errors import CalibError
 from calib.io.readers import files, limits, samplefiles
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.options import ARRAYS
-from calib.io.readers.source import Item, Source
+from calib.io.readers.source import DataItem, DataSource
 
 _MOST_WORDS = 32
 """In one path that is not quoted."""
@@ -21,7 +21,7 @@ Entry = tuple[str | None, Path]
 """A file, and the input that it is for if the line says."""
 
 
-def read(path: Path, fitter: Fitter) -> Source:
+def read(path: Path, fitter: Fitter) -> DataSource:
     """Every file is found now, so that a missing one does not end a long run."""
     lines: list[tuple[int, list[Entry]]] = []
     for number, line in files.lines(path):
@@ -35,12 +35,12 @@ def read(path: Path, fitter: Fitter) -> Source:
         return replace(source, files=[path, *source.files])
     fitter.options.only(ARRAYS, "a list of files of arrays")
 
-    def item(position: int) -> Item:
+    def item(position: int) -> DataItem:
         number, entries = lines[position]
         where = f"{path}, line {number}"
-        return Item(files.label(entries[0][1].name), where, partial(_load, entries, fitter, where))
+        return DataItem(files.label(entries[0][1].name), where, partial(_load, entries, fitter, where))
 
-    return Source(item, len(lines), [path, *listed])
+    return DataSource(item, len(lines), [path, *listed])
 
 
 def _entries(line: str, path: Path, number: int) -> list[Entry]:

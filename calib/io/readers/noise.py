@@ -9,14 +9,16 @@ import numpy as np
 from calib.core.conform import conform, describe, is_float
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import limits, pixels, tokens
+from calib.io.readers import limits
 from calib.io.readers.fitting import Fitter
-from calib.io.readers.source import Item, Source
+from calib.io.readers.images import pixels
+from calib.io.readers.source import DataItem, DataSource
+from calib.io.readers.text import tokens
 
 _SIDE, _LENGTH = 224, 32
 
 
-def read(fitter: Fitter) -> Source:
+def read(fitter: Fitter) -> DataSource:
     """Each sample depends on the seed and its position alone."""
     specs = [spec for spec in fitter.specs if spec.required]
     symbols: dict[str | None, int] = {}
@@ -30,11 +32,11 @@ def read(fitter: Fitter) -> Source:
         values = {spec.name: _value(spec, shape, rng) for spec, shape in zip(specs, shapes, strict=True)}
         return conform(values, specs, where)
 
-    def item(position: int) -> Item:
+    def item(position: int) -> DataItem:
         label = f"random {position}"
-        return Item(label, label, partial(load, position, label))
+        return DataItem(label, label, partial(load, position, label))
 
-    return Source(item, fitter.options.random)
+    return DataSource(item, fitter.options.random)
 
 
 def _shape(spec: InputSpec, fitter: Fitter, symbols: dict[str | None, int]) -> list[int]:

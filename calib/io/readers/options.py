@@ -30,7 +30,7 @@ class Resize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Options:
+class DataOptions:
     """The data keywords of the public functions, checked."""
 
     limit: int | None = None
@@ -78,14 +78,14 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def parse(keywords: Mapping[str, Any]) -> Options:
+def parse(keywords: Mapping[str, Any]) -> DataOptions:
     """Check the keywords. None stands for the default."""
     for name in keywords:
         if name not in _VALUES:
             near = difflib.get_close_matches(name, _VALUES, 1)
             hint = f"did you mean {near[0]!r}?" if near else f"those for data are {', '.join(_VALUES)}"
             raise CalibError(f"there is no keyword {name!r}; {hint}")
-    options = Options(**{name: parse_value(name, value) for name, value in keywords.items() if value is not None})
+    options = DataOptions(**{name: parse_value(name, value) for name, value in keywords.items() if value is not None})
     if options.seed and not (options.shuffle or options.random):
         raise CalibError("--seed applies only with --shuffle or --random")
     return options

@@ -8,10 +8,12 @@ from typing import Any
 
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import files, images, npy, protos, raw
+from calib.io.readers import files
+from calib.io.readers.arrays import npy, protos, raw
 from calib.io.readers.fitting import Fitter
+from calib.io.readers.images import decoding
 from calib.io.readers.options import ARRAYS, IMAGES
-from calib.io.readers.source import Item, Source
+from calib.io.readers.source import DataItem, DataSource
 
 NUMPY = frozenset({".npy", ".npz"})
 RAW = frozenset({".raw", ".bin", ".dat", ".data"})
@@ -19,32 +21,32 @@ PICKLES = frozenset({".pkl", ".pickle", ".pt", ".pth", ".joblib"})
 _SIGNATURES = {b"\x93NUMPY": ".npy", b"\x89HDF\r\n\x1a\n": ".h5"}
 
 
-def read(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitter) -> Source:
+def read(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitter) -> DataSource:
     """A sample from each file. They are all images, or none is."""
     load: Callable[[Path], Feed]
     if paths and is_image(paths[0]):
         fitter.options.only(IMAGES | {"pattern"}, "images")
-        decoder = images.Decoder(fitter)
+        decoder = decoding.Decoder(fitter)
         load, settings = decoder.load, decoder.files
     else:
         fitter.options.only(ARRAYS | {"pattern"}, "files of arrays")
         load, settings = partial(sample, fitter=fitter), []
 
-    def item(position: int) -> Item:
+    def item(position: int) -> DataItem:
         path = paths[position]
-        return Item(files.label(label(path)), str(path), partial(load, path))
+        return DataItem(files.label(label(path)), str(path), partial(load, path))
 
-    return Source(item, len(paths), [*paths, *settings])
+    return DataSource(item, len(paths), [*paths, *settings])
 
 
-def read_one(path: Path, fitter: Fitter) -> Source:
+def read_one(path: Path, fitter: Fitter) -> DataSource:
     """A dataset of one sample."""
     return read([path], lambda path: path.name, fitter)
 
 
 def is_image(path: Path) -> bool:
     """Whether the name is an image's."""
-    return path.suffix.lower() in images.SUFFIXES
+    return path.suffix.lower() in decoding.SUFFIXES
 
 
 def sample(path: Path, fitter: Fitter) -> Feed:

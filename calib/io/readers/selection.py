@@ -7,13 +7,13 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.io.readers.options import Options
-from calib.io.readers.source import Item, Source
+from calib.io.readers.options import DataOptions
+from calib.io.readers.source import DataItem, DataSource
 
 _CHUNK = 1 << 20
 
 
-def select(source: Source, options: Options) -> Iterator[Item]:
+def select(source: DataSource, options: DataOptions) -> Iterator[DataItem]:
     """The items to use, in order.
 
     A shuffle sorts by a random key for each position. So a seed picks the same items whatever holds them, and a
@@ -28,7 +28,7 @@ def select(source: Source, options: Options) -> Iterator[Item]:
     if not options.shuffle:
         return islice(items, limit)
 
-    def key(_: Item) -> int:
+    def key(_: DataItem) -> int:
         return bits.random_raw()
 
     return iter(heapq.nsmallest(limit, items, key) if limit else sorted(items, key=key))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from calib.core.dataset import Feed
 
 
-class Item(NamedTuple):
+class DataItem(NamedTuple):
     """A row, a file, a line or what an iterable yielded."""
 
     label: str
@@ -19,10 +19,10 @@ class Item(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """Opened data. `items` gives the item at a position, or is an iterator where the data can only be read in order."""
 
-    items: Callable[[int], Item] | Iterator[Item]
+    items: Callable[[int], DataItem] | Iterator[DataItem]
     count: int | None
     """Exact where items are got by position; otherwise a guide, if there is one."""
     files: Sequence[Path] = ()

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from calib.core.errors import CalibError
-from calib.io.readers import arrays, files, folders, hdf5, images, iterables, lists, noise, samplefiles, text
+from calib.io.readers import files, folders, iterables, lists, noise, samplefiles
+from calib.io.readers.arrays import hdf5, rows
 from calib.io.readers.fitting import Fitter
+from calib.io.readers.images import decoding
 from calib.io.readers.options import ARRAYS, IMAGES, TEXT
-from calib.io.readers.source import Source
+from calib.io.readers.source import DataSource
+from calib.io.readers.text import passages
 
 
 class Reader(NamedTuple):
@@ -20,23 +23,23 @@ class Reader(NamedTuple):
     kind: str
     suffixes: Collection[str]
     options: Collection[str]
-    read: Callable[[Path, Fitter], Source]
+    read: Callable[[Path, Fitter], DataSource]
     applies: Callable[[Fitter], bool] = lambda _: True
 
 
 READERS = [
-    Reader("a .npy file", {".npy"}, ARRAYS - {"rename"}, arrays.read_npy),
-    Reader("an .npz file", {".npz"}, ARRAYS, arrays.read_npz),
+    Reader("a .npy file", {".npy"}, ARRAYS - {"rename"}, rows.read_npy),
+    Reader("an .npz file", {".npz"}, ARRAYS, rows.read_npz),
     Reader("an HDF5 file", {".h5", ".hdf5", ".hdf"}, ARRAYS, hdf5.read),
-    Reader("text", {".txt"}, TEXT, text.read, text.is_wanted),
-    Reader("JSON Lines", text.JSON_LINES, TEXT, text.read),
+    Reader("text", {".txt"}, TEXT, passages.read, passages.is_wanted),
+    Reader("JSON Lines", passages.JSON_LINES, TEXT, passages.read),
     Reader("a list of files", {".txt", ".lst", ".list"}, ARRAYS | IMAGES, lists.read),
-    Reader("an image", images.SUFFIXES, IMAGES, samplefiles.read_one),
+    Reader("an image", decoding.SUFFIXES, IMAGES, samplefiles.read_one),
     Reader("a raw or .pb file", samplefiles.RAW | {".pb"}, ARRAYS, samplefiles.read_one),
 ]
 
 
-def open_source(data: Any, fitter: Fitter) -> tuple[str, Source]:
+def open_source(data: Any, fitter: Fitter) -> tuple[str, DataSource]:
     """A name for the data, and the data opened by its reader."""
     options = fitter.options
     if (data is None) == (options.random is None):
@@ -56,14 +59,14 @@ def open_source(data: Any, fitter: Fitter) -> tuple[str, Source]:
     return files.label(path.name), _from_file(path, fitter)
 
 
-def _from_python(data: Any, fitter: Fitter) -> Source:
+def _from_python(data: Any, fitter: Fitter) -> DataSource:
     if fitter.options.tokenizer and isinstance(data, Iterable):
-        return text.read_strings(data, fitter)
+        return passages.read_strings(data, fitter)
     fitter.options.only(ARRAYS, "arrays from Python")
     return iterables.read(data, fitter)
 
 
-def _from_file(path: Path, fitter: Fitter) -> Source:
+def _from_file(path: Path, fitter: Fitter) -> DataSource:
     files.check(path)
     samplefiles.refuse_pickle(path)
     for reader in READERS:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from calib.core.dataset import InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers.options import Options
+from calib.io.readers.options import DataOptions
 
 CHANNELS = (1, 3, 4)
 
@@ -26,12 +26,12 @@ def model_layout(spec: InputSpec) -> str | None:
     return None
 
 
-def normalizes(options: Options) -> bool:
+def normalizes(options: DataOptions) -> bool:
     """Whether a normalization was given."""
     return (options.scale, options.mean, options.std) != (None, None, None)
 
 
-def normalize(pixels: NDArray[Any], axis: int, options: Options, where: str) -> NDArray[Any]:
+def normalize(pixels: NDArray[Any], axis: int, options: DataOptions, where: str) -> NDArray[Any]:
     """(pixels * scale - mean) / std, after any swap to BGR. `axis`, which is negative, holds the channels."""
     channels = pixels.shape[axis] if pixels.ndim >= -axis else 1
     if options.bgr and channels >= 3:
@@ -52,7 +52,7 @@ def normalize(pixels: NDArray[Any], axis: int, options: Options, where: str) -> 
     return result
 
 
-def _check_scale(options: Options) -> None:
+def _check_scale(options: DataOptions) -> None:
     if options.scale is None and max(map(abs, (*(options.mean or ()), *(options.std or ())))) <= 1:
         raise CalibError(
             "--mean and --std suit pixels from 0 to 1, but these are whole numbers: "

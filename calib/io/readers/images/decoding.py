@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from calib.core.conform import conform, describe, is_float
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError, needs_extra
-from calib.io.readers import files, geometry, limits, pixels, preprocessor
+from calib.io.readers import files, limits
 from calib.io.readers.fitting import Fitter
+from calib.io.readers.images import geometry, pixels, processors
 from calib.io.readers.options import INTERPOLATIONS
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Decoder:
             from PIL import Image
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
-        self._options, self.files = preprocessor.applied(fitter.options)
+        self._options, self.files = processors.applied(fitter.options)
         self._spec = fitter.sole("an image")
         spec = next(spec for spec in fitter.model_specs if spec.name == self._spec.name)
         self._layout, self._channels, self._sides = _form(spec, self._options.layout)

@@ -1,14 +1,14 @@
 """The sizes that an image is resized and then framed to. Sizes are (height, width)."""
 
 from calib.core.errors import CalibError
-from calib.io.readers.options import Options, Resize
+from calib.io.readers.options import DataOptions, Resize
 
 Size = tuple[int, int]
 Sides = tuple[int | None, int | None]
 """The sizes that the model fixes."""
 
 
-def sizes(image: Size, model: Sides, options: Options) -> tuple[Size, Size]:
+def sizes(image: Size, model: Sides, options: DataOptions) -> tuple[Size, Size]:
     """The size to resize to, and that of the frame around its centre, which crops or pads it."""
     step = options.multiple_of or 1
     if options.letterbox:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from calib.core.conform import describe
 from calib.core.dataset import InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import pixels
 from calib.io.readers.fitting import Fitter
+from calib.io.readers.images import pixels
 
 
 def unpack(

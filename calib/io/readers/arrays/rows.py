@@ -10,17 +10,18 @@ from typing import Any
 from calib.core.conform import as_array, fitted_shape
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import limits, npy
+from calib.io.readers import limits
+from calib.io.readers.arrays import npy
 from calib.io.readers.fitting import Fitter
-from calib.io.readers.source import Item, Source
+from calib.io.readers.source import DataItem, DataSource
 
 
-def read_npy(path: Path, fitter: Fitter) -> Source:
+def read_npy(path: Path, fitter: Fitter) -> DataSource:
     """One array, for a model with one input."""
     return split({fitter.sole(str(path)).name: npy.open_array(path)}, str(path), fitter)
 
 
-def read_npz(path: Path, fitter: Fitter) -> Source:
+def read_npz(path: Path, fitter: Fitter) -> DataSource:
     """Arrays named after the inputs."""
     with closing(npy.Archive(path)) as archive:
         names = fitter.match(list(archive.members), str(path))
@@ -28,7 +29,7 @@ def read_npz(path: Path, fitter: Fitter) -> Source:
     return split(arrays, str(path), fitter)
 
 
-def read_memory(data: Any, fitter: Fitter) -> Source:
+def read_memory(data: Any, fitter: Fitter) -> DataSource:
     """An array, or a mapping of arrays, that the caller holds."""
     where = "the data"
     if isinstance(data, Mapping):
@@ -39,7 +40,7 @@ def read_memory(data: Any, fitter: Fitter) -> Source:
     return split(arrays, where, fitter)
 
 
-def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> Source:
+def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> DataSource:
     """An item for each row of some arrays, which are named after inputs and need only a shape, a type and slicing."""
     shared, sliced = {}, []
     for spec in fitter.specs:
@@ -72,13 +73,15 @@ def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> Source:
     def load(row: int, place: str) -> Feed:
         return fitter.fit(read(row), place)
 
-    def item(row: int) -> Item:
+    def item(row: int) -> DataItem:
         place = f"{where}, row {row}"
-        return Item(f"row {row}", place, partial(fitter.fit, read(row), place) if eager else partial(load, row, place))
+        return DataItem(
+            f"row {row}", place, partial(fitter.fit, read(row), place) if eager else partial(load, row, place)
+        )
 
     # Threads load out of order, which a compressed stream cannot serve.
     eager = any(isinstance(array, npy.Rows) and array.in_order for array in arrays.values())
-    return Source(item, count)
+    return DataSource(item, count)
 
 
 def _is_whole(shape: tuple[int, ...], spec: InputSpec, fitter: Fitter) -> bool:

@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.io.readers import arrays, files, limits, npy, raw
+from calib.io.readers import files, limits
+from calib.io.readers.arrays import npy, raw, rows
 from calib.io.readers.fitting import Fitter
-from calib.io.readers.source import Item, Source
+from calib.io.readers.source import DataItem, DataSource
 
 _KIND = "an HDF5 file"
 # A compressed chunk spans many rows, and would be unpacked again for each if the cache did not hold a row's chunks.
 _CACHE = {"rdcc_nbytes": 128 << 20, "rdcc_nslots": 20_011}
 
 
-def read(path: Path, fitter: Fitter) -> Source:
+def read(path: Path, fitter: Fitter) -> DataSource:
     """Either layout. The file closes when the source is dropped."""
     with files.reading(path, _KIND):
         file = h5py.File(path, "r", locking=False, **_CACHE)
@@ -30,7 +31,7 @@ def read(path: Path, fitter: Fitter) -> Source:
         parts = [part for key in names.values() for part in _parts(file[key])]
         found = {name: _Rows(file[key], f"{path}, array {key!r}") for name, key in names.items()}
         opened = {name: rows[()] if rows.nbytes <= npy.SMALL_BYTES else rows for name, rows in found.items()}
-    return replace(arrays.split(opened, str(path), fitter), files=list(dict.fromkeys([path, *parts])))
+    return replace(rows.split(opened, str(path), fitter), files=list(dict.fromkeys([path, *parts])))
 
 
 def _parts(array: h5py.Dataset) -> list[Path]:
@@ -67,7 +68,7 @@ def _array_names(file: h5py.File, path: Path) -> list[str]:
     return [name for name in names if isinstance(file.get(name), h5py.Dataset)]
 
 
-def _numbered(value: h5py.Group, path: Path, fitter: Fitter) -> Source:
+def _numbered(value: h5py.Group, path: Path, fitter: Fitter) -> DataSource:
     samples, is_raw = sorted(value, key=int), "rawData" in value.attrs
 
     def load(sample: str, where: str) -> Feed:
@@ -83,9 +84,9 @@ def _numbered(value: h5py.Group, path: Path, fitter: Fitter) -> Source:
             values |= raw.unpack(array.tobytes(), [spec], fitter, where) if is_raw else {spec.name: array}
         return fitter.fit(values, where)
 
-    def item(position: int) -> Item:
+    def item(position: int) -> DataItem:
         label = f"/value/{samples[position]}"
         where = f"{path}, {label}"
-        return Item(label, where, partial(load, samples[position], where))
+        return DataItem(label, where, partial(load, samples[position], where))
 
-    return Source(item, len(samples))
+    return DataSource(item, len(samples))

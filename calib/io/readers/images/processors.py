@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from calib.core.errors import CalibError
 from calib.io.readers import files
-from calib.io.readers.options import INTERPOLATIONS, Options, Resize, parse_value
+from calib.io.readers.options import INTERPOLATIONS, DataOptions, Resize, parse_value
 
 
 class Family(NamedTuple):
@@ -45,7 +45,7 @@ _OWN_SIZES = {"levit", "yolos"}
 _BY_FLAGS = "give --resize, --crop, --scale, --mean and --std in its place, or use a loader.py:function"
 
 
-def applied(options: Options) -> tuple[Options, list[Path]]:
+def applied(options: DataOptions) -> tuple[DataOptions, list[Path]]:
     """The options with those of `--preprocessor` added, and the file that was read. Flags win over the file."""
     if options.preprocessor is None:
         return options, []

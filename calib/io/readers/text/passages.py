@@ -11,10 +11,11 @@ import numpy as np
 from calib.core.conform import listing
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.io.readers import files, limits, tokens
+from calib.io.readers import files, limits
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.options import TEXT
-from calib.io.readers.source import Item, Source
+from calib.io.readers.source import DataItem, DataSource
+from calib.io.readers.text import tokens
 
 JSON_LINES = frozenset({".jsonl", ".ndjson", ".json"})
 SUFFIXES = JSON_LINES | {".txt"}
@@ -28,12 +29,12 @@ def is_wanted(fitter: Fitter) -> bool:
     return fitter.options.tokenizer is not None or [spec.dtype.kind for spec in fitter.required] == ["O"]
 
 
-def read(path: Path, fitter: Fitter) -> Source:
+def read(path: Path, fitter: Fitter) -> DataSource:
     """A sample for each line that has text."""
     return read_files([path], lambda _: "", fitter)
 
 
-def read_files(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitter) -> Source:
+def read_files(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitter) -> DataSource:
     """The lines of several files, one after another."""
     if not is_wanted(fitter):
         raise CalibError(f"{paths[0]} is read as text, which needs the model's --tokenizer")
@@ -47,14 +48,14 @@ def read_files(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitt
     return _source(entries(), count, paths, fitter)
 
 
-def read_strings(data: Iterable[Any], fitter: Fitter) -> Source:
+def read_strings(data: Iterable[Any], fitter: Fitter) -> DataSource:
     """Strings, pairs of them or records."""
     if isinstance(data, Mapping) or hasattr(data, "columns"):
         raise CalibError(f"with a tokenizer the data is a list of texts, not a {type(data).__name__}: pass one column")
     return _source(((f"item {at}", f"sample {at}", each) for at, each in enumerate(data)), None, [], fitter)
 
 
-def _source(entries: Iterator[Entry], count: int | None, paths: Sequence[Path], fitter: Fitter) -> Source:
+def _source(entries: Iterator[Entry], count: int | None, paths: Sequence[Path], fitter: Fitter) -> DataSource:
     options = fitter.options
     options.only(TEXT | {"pattern"} if options.tokenizer else {"field", "pattern"}, "text")
     encoder = tokens.Encoder(options.tokenizer, fitter) if options.tokenizer else None
@@ -63,8 +64,12 @@ def _source(entries: Iterator[Entry], count: int | None, paths: Sequence[Path], 
         return fitter.fit_item(np.array(texts, object), where)
 
     load = encoder.load if encoder else as_strings
-    items = (Item(label, where, partial(load, texts, where)) for label, where, texts in _texts(entries, options.field))
-    return Source(items, count, [*paths, *encoder.files], encoder.fill) if encoder else Source(items, count, paths)
+    items = (
+        DataItem(label, where, partial(load, texts, where)) for label, where, texts in _texts(entries, options.field)
+    )
+    return (
+        DataSource(items, count, [*paths, *encoder.files], encoder.fill) if encoder else DataSource(items, count, paths)
+    )
 
 
 def _entries(path: Path, name: str, field: str | None) -> Iterator[Entry]:

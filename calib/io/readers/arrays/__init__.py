@@ -1,0 +1,1 @@
+"""Files of arrays: NumPy, HDF5, ONNX tensors and raw bytes."""

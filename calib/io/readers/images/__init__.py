@@ -1,0 +1,1 @@
+"""Pictures, and the steps that bring them to what a model takes."""

@@ -1,0 +1,1 @@
+"""Text: passages, chats and windows, and their tokens."""
