@@ -16,7 +16,7 @@ from calib.core.findings.finding import Finding
 from calib.core.histogram import Floats
 from calib.core.keys import Key
 from calib.core.ranges import Override, Range, Ranges, choose_all
-from calib.io import atomic, dumpfile
+from calib.io import dumpfile, outputs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,17 +83,15 @@ class KeyedMap(Mapping[Position, TensorStats]):
 class Stats:
     """The statistics of a recording. Index it by tensor name, or iterate over its tensors in graph order."""
 
-    def __init__(self, dump: Dump, path: Path | None = None, sources: tuple[Path, ...] = ()) -> None:
+    def __init__(self, dump: Dump, path: Path | None = None) -> None:
         self.dump = dump
         self.path = path
         """The file that holds this dump, if one does."""
-        self.sources = sources
-        """The models and data that it was just recorded from, which no output may overwrite."""
 
     @property
     def files(self) -> list[Path]:
-        """The files that nothing made from it may overwrite: its own, and its sources."""
-        return [*self.sources, *filter(None, [self.path])]
+        """Its file, if it has one, as a list of inputs that no output may overwrite."""
+        return [self.path] if self.path else []
 
     @property
     def samples(self) -> int:
@@ -162,9 +160,9 @@ class Stats:
         return plots.network(self.dump, ax)
 
     @public
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the dump as HDF5, atomically."""
-        atomic.check_output(Path(path), self.sources)
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write the dump as HDF5, atomically. `force` is as for `calib.record`."""
+        outputs.check_dump(Path(path), force=force, random=self.dump.random)
         dumpfile.write(Path(path), self.dump)
 
     def __getitem__(self, name: str | Key) -> TensorStats:

@@ -61,7 +61,7 @@ def test_an_input_is_never_overwritten(example_model, example_data, tmp_path):
     for out in (model, data, tmp_path / "link.h5"):
         with pytest.raises(calib.CalibError, match="overwrite the input"):
             calib.record(model, data, out=out)
-        with pytest.raises(calib.CalibError, match="overwrite the input"):
+        with pytest.raises(calib.CalibError, match="is not a dump"):
             calib.record(model, data, limit=1).save(out)
     assert (tmp_path / example_data.name).read_bytes() == example_data.read_bytes()
 

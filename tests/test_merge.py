@@ -14,9 +14,9 @@ from oracle import assert_holds, assert_identical
 from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences
 
 import calib
-from calib.api.merge import MissingShardsWarning
 from calib.core import samples as rows
 from calib.io import dumpfile, minmaxfile
+from calib.merging import MissingShardsWarning
 
 pytestmark = pytest.mark.filterwarnings("error::calib.merging.MissingShardsWarning")
 

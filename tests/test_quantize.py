@@ -356,7 +356,7 @@ def test_wrong_files_are_refused(quantize, save, tmp_path):
         (path, stats, path, "overwrite the input"),
         (path, stats.path, stats.path, "overwrite the input"),
         (other, stats, out, "not the model that was recorded"),
-        (out, calib.record(out, SAMPLES), other, "already quantized"),
+        (out, calib.record(out, SAMPLES), tmp_path / "twice.onnx", "already quantized"),
     ]:
         with pytest.raises(calib.CalibError, match=re.escape(words)):
             calib.quantize(model, dump, target)

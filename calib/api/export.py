@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calib.api.load import StatsOrPath, as_stats
+from calib.core import shards
 from calib.core.arguments import public
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.ranges import choose_each, union
-from calib.io import atomic
+from calib.io import outputs
 from calib.io.exports import FORMATS
-from calib.io.exports.item import Item
+from calib.io.exports.entry import ExportEntry
+from calib.merging import MissingShardsWarning
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -40,23 +42,30 @@ def export(
     for_model: "str | os.PathLike[str] | ModelProto | None" = None,
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     aimet_version: str | None = None,
+    tensorrt_version: str | None = None,
+    force: bool = False,
     **options: Any,
 ) -> Exported:
     """Write ranges for another tool: `to` is ort, tensorrt, aimet, quark, one or csv.
 
     `method` and `options` are those of `Stats.ranges`. `model` picks one model of a pipeline, by position or file name.
     `for_model` is an ONNX file that is checked against the dump, and whose names are written. Tensors that are left
-    without a range are named in a warning, and in the result.
+    without a range are named in a warning, and in the result. `aimet_version` and `tensorrt_version` choose the
+    version that those files are for.
+
+    `path` may be "-", for standard output. It replaces only an empty file or an earlier export, unless `force`
+    is given.
     """
     if to not in FORMATS:
         raise CalibError(f"there is no format {to!r}; choose from {', '.join(FORMATS)}")
     if aimet_version and to != "aimet":
         raise CalibError(f"an AIMET version has no bearing on the format {to}")
+    if tensorrt_version and to != "tensorrt":
+        raise CalibError(f"a TensorRT version has no bearing on the format {to}")
     form, loaded, out = FORMATS[to], as_stats(stats), Path(path)
     dump = loaded.dump
-    # A dump knows its models by their names alone.
-    models = [out for info in dump.catalog.models if info.digest and info.name == out.name]
-    atomic.check_output(out, [*loaded.files, *models])
+    inputs = [*loaded.files, *(Path(file) for file in (for_model, *custom_ops) if isinstance(file, str | os.PathLike))]
+    outputs.check(out, form.kind, inputs, force=force)
     position = None if model is None else _position(dump, model)
     if for_model is None:
         if form.by_name and position is None and len(dump.catalog.models) > 1:
@@ -68,7 +77,7 @@ def export(
 
         for_model = model_path(for_model)
         found = matching.match(dump, for_model, position, [Path(library) for library in custom_ops])
-        atomic.check_output(out, found.files)
+        outputs.check(out, form.kind, found.files, force=force)
         pairs = found.pairs
 
     if not form.holds_ranges and (options or method != "minmax"):
@@ -80,18 +89,20 @@ def export(
     for at, (info, _) in enumerate(pairs):
         if form.constants or not info.constant:
             groups.setdefault(info.name if form.by_name else info.key, []).append(at)
-    items = [
-        Item(pairs[group[0]][0], [t for at in group for t in pairs[at][1]], union(chosen[at] for at in group))
+    entries = [
+        ExportEntry(pairs[group[0]][0], [t for at in group for t in pairs[at][1]], union(chosen[at] for at in group))
         for group in groups.values()
     ]
-    if not any(item.tensors for item in items):
+    if not any(entry.tensors for entry in entries):
         raise CalibError("there are no float tensors to export")
     if form.signed_bytes and any(c and (c.grid.bits != 8 or not c.grid.symmetric) for c in chosen):
         raise CalibError(f"the format {to} holds symmetric 8-bit scales only")
-    form.write(out, items, *filter(None, [aimet_version]))
+    form.write(out, entries, *(str(version) for version in (aimet_version, tensorrt_version) if version))
 
-    empty = [item.info.name for item in items if not item.choice and item.tensors]
-    unmatched = [item.info.name for item in items if not item.choice and not item.tensors]
+    empty = [entry.info.name for entry in entries if not entry.choice and entry.tensors]
+    unmatched = [entry.info.name for entry in entries if not entry.choice and not entry.tensors]
+    for sentence in shards.missing(dump.datasets):
+        warnings.warn(f"{sentence}, so the ranges cover only part of the data", MissingShardsWarning, stacklevel=3)
     if dump.random:
         _warn("the dump was recorded on random data: its ranges are good for a smoke test only")
     if empty:
@@ -99,7 +110,7 @@ def export(
     if unmatched:
         remedy = f"record {for_model} itself, or give --override NAME=LOW,HIGH"
         _warn(f"no range for {_listed(unmatched)}, which no recorded tensor matches; {remedy}")
-    return Exported([item.info.name for item in items if item.choice], empty, unmatched)
+    return Exported([entry.info.name for entry in entries if entry.choice], empty, unmatched)
 
 
 def _position(dump: Dump, model: int | str) -> int:
@@ -119,4 +130,4 @@ def _listed(names: list[str]) -> str:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=4)

@@ -20,7 +20,7 @@ from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.runtime import Provider
 from calib.exec.run.state import State
-from calib.io import atomic
+from calib.io import kinds, outputs
 from calib.quant import drafting, guarding, handoff, resting, saving, subject, summary, targets, trials
 from calib.quant.drafting import Recipe
 from calib.quant.search import Search
@@ -93,7 +93,7 @@ def quantize(
     dataset = open_dataset(data, state.inputs, **data_options) if searching else None
     inputs = [*executor.files, *set_files(set), *loaded.files]
     inputs += dataset.files if dataset else ()
-    atomic.check_output(path, inputs)
+    outputs.check(path, kinds.QUANTIZED_MODEL, inputs)
 
     match = matching.match(loaded.dump, Path(model), None, settings.custom_ops)
     fixed = {name: value for name, value in state.fixed.items() if name not in state.carry.values()}

@@ -15,9 +15,9 @@ from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.exec.run import workers as threads
-from calib.io import dumpfile, locking
+from calib.io import dumpfile, locking, outputs
 from calib.io.checkpoint import Checkpoint
-from calib.runs import cluster, interrupts, resuming, tasks
+from calib.runs import cluster, resuming, tasks
 from calib.runs.journal import Journal, Part, SavedJournal
 from calib.stats import Stats
 
@@ -28,6 +28,8 @@ def record(
     data: Any = None,
     *,
     out: PathLike | None = None,
+    force: bool = False,
+    same_model: bool = False,
     minmax_only: bool = False,
     workers: int | None = None,
     carry: Mapping[str, str] | None = None,
@@ -50,6 +52,9 @@ def record(
         data: A file, a folder, "loader.py:function", or any iterable of {input name: array}.
         out: The dump to write. With it, the run keeps a checkpoint beside that path, and per-sample rows stream to
             disk, so that memory stays flat.
+        force: Replace whatever is at `out`, unless this run reads it. Otherwise only an empty file or a dump is
+            replaced, and a dump of real data not by one of random data.
+        same_model: Replace no other model's dump either, as on the command line when there is no `-o`.
         minmax_only: Drop histograms and per-channel ranges.
         workers: How many samples run at once; by default one for each processor, or one for each thread of a cluster.
             The statistics do not depend on it.
@@ -83,7 +88,7 @@ def record(
     executor = opening.executor(model_file, settings, hooks)
     dataset = open_dataset(data, executor.inputs, **data_options)
     executor = executor.suited(dataset.count)
-    info, sources = shards.holding(dataset.info, [part]), (*executor.files, *dataset.files, *set_files(set))
+    info = shards.holding(dataset.info, [part])
     samples = shards.select(dataset.samples, part, executor.state.starts_sequence if carry else None)
     total = None if dataset.count is None or (carry and part != shards.WHOLE) else part.size(dataset.count)
 
@@ -107,20 +112,22 @@ def record(
     if out is None:
         journal = Journal(executor.plan)
         run(journal)
-        return Stats(dump(journal), None, sources)
+        return Stats(dump(journal))
 
-    path = Path(out)
-    with locking.claiming(path, sources):
+    path, inputs = Path(out), [*executor.files, *dataset.files, *set_files(set)]
+    models = executor.plan.catalog.models if same_model else None
+    outputs.check_dump(path, inputs, force=force, random=info.random, models=models)
+    with locking.claiming(path):
         checkpoint, job = Checkpoint(path), resuming.describe(executor, dataset, info)
+        if not force and not resume:
+            resuming.check_replaceable(checkpoint, job, same_model)
         resumed = resuming.resume(checkpoint, job, samples, workers or executor.workers) if resume else None
         journal = SavedJournal(executor.plan, checkpoint, job, resumed)
         with journal.saving_on_failure():
             with journal.saving_regularly():
                 run(journal)
             result = dump(journal)
-            checkpoint.draft(result, journal.all_rows())
-        with interrupts.deferred():
-            checkpoint.finish()
+            journal.finish(result)
         if len(result.samples) < journal.samples:
             result = replace(result, samples=dumpfile.read(path).samples)
-    return Stats(result, path, sources)
+    return Stats(result, path)

@@ -78,7 +78,7 @@ class Recorder:
                 self._blocks = [rows := samples.concatenate(self._blocks)]
                 dataset = DatasetInfo("Recorder", xxhash.xxh3_128_hexdigest(np.sort(rows.digest).tobytes()))
                 dump = opening.dump(self._executor, self._accumulator.totals(), rows, dataset)
-                self._stats = Stats(dump, sources=tuple(self._executor.files))
+                self._stats = Stats(dump)
             return self._stats
 
     def __enter__(self) -> Self:

@@ -18,7 +18,7 @@ from calib.core.histogram import EMPTY, Histogram
 from calib.core.keys import Key
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
-from calib.io.hdf5 import creating
+from calib.io.hdf5 import creating, open_to_read
 
 FORMAT, VERSION = "calib", 1
 NO_AXIS = -128
@@ -62,7 +62,7 @@ def write(path: Path, dump: Dump, blocks: Iterable[SampleRows] | None = None) ->
 def read(path: Path) -> Dump:
     """Read a dump. Large per-sample columns stay in the file, which is held open even if it is later replaced."""
     try:
-        file = h5py.File(path, "r", locking=False, rdcc_nbytes=64 << 20, rdcc_nslots=100_003)
+        file = open_to_read(path, rdcc_nbytes=64 << 20, rdcc_nslots=100_003)
         if file.attrs.get("format") != FORMAT:
             raise CalibError(f"{path} is an HDF5 file, but not a dump that `calib record` wrote")
         if file.attrs["version"] > VERSION:

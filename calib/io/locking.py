@@ -1,32 +1,40 @@
 """Keep two runs from sharing an output."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from calib.core.errors import CalibError
-from calib.io import atomic
+from calib.io import atomic, interrupts
 
 
 @contextmanager
-def claiming(out: Path, inputs: Iterable[Path]) -> Iterator[None]:
-    """Check `out`, and hold it for the block. The system lets go of it if the process is killed."""
-    atomic.check_output(out, inputs)
+def claiming(out: Path) -> Iterator[None]:
+    """Hold `out` for the block. The system lets go of it if the process is killed."""
     target = out.resolve()
     path = target.with_name(f".{target.name}.lock")
     lock = FileLock(path, timeout=0)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise CalibError(f"another run is writing {out}: wait for it to end, or give another output") from error
-    except OSError as error:
-        raise CalibError(f"cannot write {out}: {error.strerror}") from error
-    try:
-        yield
-    finally:
-        # Once released, the file may be the next run's. Windows refuses this, and removes it on release.
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
+
+    def release() -> None:
+        with interrupts.deferred():
+            if lock.is_locked:
+                # Once released, the file may be the next run's. Windows refuses this, and removes it on release.
+                with suppress(OSError):
+                    path.unlink()
+                lock.release()
+
+    with interrupts.unwinding():
+        try:
+            with interrupts.deferred(), atomic.writing(out):
+                try:
+                    lock.acquire()
+                except Timeout as error:
+                    advice = "wait for it to end, or give another output"
+                    raise CalibError(f"another run is writing {out}: {advice}") from error
+            yield
+            # Twice, since a signal may come just as the `finally` clause starts.
+            release()
+        finally:
+            release()

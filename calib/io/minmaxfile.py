@@ -18,6 +18,7 @@ from calib.core.errors import CalibError
 from calib.core.histogram import EMPTY
 from calib.core.keys import Key
 from calib.core.samples import SampleRows
+from calib.io import hdf5
 
 PREFIXES = {"inputs": "input", "ops": "op"}
 MAGIC = struct.pack("<I", 0x4F4D4D44)
@@ -38,7 +39,7 @@ def read(path: Path) -> Dump | None:
                 return _dump(path, list(_binary_runs(stream.read())), {})
         if not h5py.is_hdf5(path):
             return None
-        with h5py.File(path, "r", locking=False) as file:
+        with hdf5.open_to_read(path) as file:
             if "value" not in file:
                 return None
             return _dump(path, list(_hdf5_runs(file["value"])), _hdf5_names(file))

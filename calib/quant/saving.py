@@ -1,15 +1,13 @@
 """Write a network as an ONNX file that is known to load."""
 
-import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from calib.exec.run.runtime import Runtime
-from calib.io import atomic
+from calib.io import kinds, outputs
 from calib.quant import running
 from calib.quant.network import Network
 
@@ -25,12 +23,8 @@ def save(network: Network, out: Path, inputs: Sequence[Path], runtime: Runtime) 
     proto.producer_name = "calib"
     apart = proto.ByteSize() + sum(array.nbytes for array in large.values()) > MOST_INLINE_BYTES
     files = [out, out.with_name(f"{out.name}.data")] if apart else [out]
-    with ExitStack() as stack:
-        for file in files:
-            atomic.check_output(file, inputs)
-        temporaries = [stack.enter_context(atomic.replacing(file)) for file in files]
-        # A model names its weights' file, so it can be tried only where both have their final names.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=temporaries[0].parent, prefix=".calib-")))
+    with outputs.staging(out, kinds.QUANTIZED_MODEL, inputs) as staged:
+        folder = staged.parent
         for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in large):
             content = large[tensor.name].tobytes()
             tensor.ClearField("external_data")
@@ -49,6 +43,4 @@ def save(network: Network, out: Path, inputs: Sequence[Path], runtime: Runtime) 
                 tensor.raw_data = content
         (folder / out.name).write_bytes(proto.SerializeToString())
         running.load(folder / out.name, running.options(replace(runtime, threads=1)), runtime, network)
-        for file, temporary in zip(files, temporaries, strict=True):
-            (folder / file.name).replace(temporary)
     return files

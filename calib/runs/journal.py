@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from calib.core import blocks, samples, totals
 from calib.core.dataset import Feed
+from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
 from calib.exec.plan.cache import Plan
 from calib.exec.run.workers import Batch
 from calib.exec.stats.accumulator import Accumulator
+from calib.io import interrupts
 from calib.io.checkpoint import Checkpoint, Progress, identities
-from calib.runs import interrupts
 
 CHECKPOINT_SECONDS = 5.0
 
@@ -77,6 +78,7 @@ class SavedJournal(Journal):
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._torn = False
         """Whether an error left part of a batch in the totals."""
+        self._finished = False
         self._error: Exception | None = None
         self._old = None if resumed else _old_samples(checkpoint.out, job)
         """The samples of the old checkpoint that are yet to be repeated; None once this run has others."""
@@ -88,12 +90,18 @@ class SavedJournal(Journal):
             self._torn = False
             if self.samples - self._written >= blocks.length(self._catalog):
                 self._write_rows()
+        interrupts.check()
         if self._error:
             raise self._error
 
-    def all_rows(self) -> Iterator[SampleRows]:
-        """Those on disk, then those in memory."""
-        return chain(self._checkpoint.rows(), self.rows().blocks())
+    def finish(self, dump: Dump) -> None:
+        """Write the output, with the rows on disk and then those in memory, and remove the checkpoint."""
+        rows = chain(self._checkpoint.rows(), self.rows().blocks())
+        with interrupts.only_at_checks():
+            self._checkpoint.draft(dump, interrupts.checking(rows))
+            with interrupts.deferred():
+                self._checkpoint.finish()
+                self._finished = True
 
     @contextmanager
     def saving_regularly(self) -> Iterator[None]:
@@ -115,6 +123,8 @@ class SavedJournal(Journal):
             with interrupts.unwinding():
                 yield
         except BaseException as error:
+            if self._finished:
+                raise
             # On a full disk the last checkpoint stands, and the first error is the one to tell.
             with interrupts.deferred(), suppress(CalibError):
                 self._save()

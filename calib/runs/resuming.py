@@ -11,6 +11,7 @@ from calib.core.dataset import Dataset, DatasetInfo, Sample
 from calib.core.errors import CalibError
 from calib.exec.run.executor import Executor
 from calib.exec.stats.accumulator import digest
+from calib.io import outputs
 from calib.io.checkpoint import START_OVER, Checkpoint, Progress
 
 VERSION = 1
@@ -40,6 +41,18 @@ def resume(checkpoint: Checkpoint, job: dict[str, Any], samples: Iterator[Sample
     if difference := _difference(progress.job, job) or _changed_sample(checkpoint.finished(), samples, workers):
         raise CalibError(f"cannot resume {checkpoint.out}: {difference}. Repeat that run as it was, or {START_OVER}")
     return progress
+
+
+def check_replaceable(checkpoint: Checkpoint, job: dict[str, Any], same_model: bool) -> None:
+    """Keep an unfinished run from whatever its dump would be kept from: see `outputs.check_dump`."""
+    try:
+        saved = Checkpoint(checkpoint.out).adopt().job
+    except CalibError:
+        return  # There is none, or it is too damaged to resume.
+    if job["options"].get("random") and not saved["options"].get("random"):
+        raise outputs.refusal(checkpoint.folder, "it holds an unfinished run on real data, and this data is random")
+    if same_model and saved["models"] != job["models"]:
+        raise outputs.refusal(checkpoint.folder, "it holds an unfinished run of another model")
 
 
 def _difference(saved: dict[str, Any], job: dict[str, Any]) -> str:

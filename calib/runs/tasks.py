@@ -24,7 +24,7 @@ from calib.runs.journal import Journal, Part
 _PATH_OPTIONS = ("tokenizer", "preprocessor")
 
 
-class Source(NamedTuple):
+class SharedData(NamedTuple):
     """Data that each worker reads for itself."""
 
     path: Path
@@ -42,7 +42,7 @@ class Work:
     models: list[ModelInfo] = field(compare=False)
     layout: str = field(compare=False)
     settings: Settings = field(compare=False)
-    source: Source | None = field(compare=False)
+    source: SharedData | None = field(compare=False)
     """None if the tasks bring their samples with them."""
     count: int | None = field(compare=False)
     workers: int = field(compare=False)
@@ -75,7 +75,7 @@ def prepare(
             for name, value in options.items()
             if name in _PATH_OPTIONS and isinstance(value, str | os.PathLike)
         }
-        source = Source(Path(data).absolute(), {**options, **absolute}, dataset.info)
+        source = SharedData(Path(data).absolute(), {**options, **absolute}, dataset.info)
     libraries = [library.absolute() for library in settings.custom_ops]
     settings = replace(settings, custom_ops=libraries, fixed=executor.state.fixed)
     token, path, catalog = secrets.token_hex(8), Path(model).absolute(), executor.plan.catalog
@@ -118,7 +118,7 @@ class _Opened:
         if work.source:
             self._cursors.append((-1, self._start(work.source)))
 
-    def read(self, source: Source, positions: Sequence[int]) -> Iterator[Sample]:
+    def read(self, source: SharedData, positions: Sequence[int]) -> Iterator[Sample]:
         """The samples at ascending positions."""
         with _opening:
             cursor = max((c for c in self._cursors if c[0] < positions[0]), key=lambda c: c[0], default=None)
@@ -133,7 +133,7 @@ class _Opened:
         with _opening:
             self._cursors.append((positions[-1], samples))
 
-    def _start(self, source: Source) -> Iterator[Sample]:
+    def _start(self, source: SharedData) -> Iterator[Sample]:
         dataset = open_dataset(source.path, self.executor.inputs, **source.options)
         if (dataset.info.identity, dataset.count) != (source.info.identity, self._count):
             raise CalibError(f"{source.path} holds other data there")

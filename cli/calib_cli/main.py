@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import os
+import signal
 import sys
 import warnings
 from importlib import import_module
@@ -12,6 +13,7 @@ from typing import Annotated
 import typer
 
 from calib.core.errors import CalibError
+from calib.io import interrupts
 from calib_cli import terminal
 
 VERBS = ("record", "show", "quantize", "compare", "export", "report", "diff", "merge", "plan")
@@ -44,7 +46,7 @@ def _calib(
 
 
 def main() -> None:
-    """Run the command. Bad input ends it with one message and status 1."""
+    """Run the command. Bad input ends it with one message and status 1, and a signal with 128 plus its number."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Searching for garbage among the libraries' objects, at import and at exit, took a fifth of a short command.
     gc.set_threshold(20_000)
@@ -53,7 +55,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        with interrupts.unwinding():
+            app()
     except (CalibError, OSError) as error:
         terminal.note(*f"error: {error}".split("\n"))
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 from calib.core.errors import CalibError
 from calib.core.ranges import RangeChoice
-from calib.io.exports.item import Item, ranged, write_text
+from calib.io.exports.entry import ExportEntry, ranged
+from calib.io.kinds import starting_with
+from calib.io.outputs import write_text
+
+recognizes = starting_with(rb'\{\n "version": "[\d.]+",\n "(activation_)?encodings": ')
 
 
 class _Encoding(NamedTuple):
@@ -73,11 +77,11 @@ VERSIONS: dict[str, Callable[[list[_Encoding]], dict[str, Any]]] = {
 }
 
 
-def write(path: Path, items: Sequence[Item], version: str = "1.0.0") -> None:
-    """Write the items that have a range."""
+def write(path: Path, entries: Sequence[ExportEntry], version: str = "1.0.0") -> None:
+    """Write the entries that have a range."""
     if version not in VERSIONS:
         raise CalibError(f"AIMET's encodings have no version {version!r}; choose from {', '.join(VERSIONS)}")
-    content = VERSIONS[version]([_encode(info.name, choice) for info, choice in ranged(items)])
+    content = VERSIONS[version]([_encode(info.name, choice) for info, choice in ranged(entries)])
     write_text(path, json.dumps({"version": version, **content}, indent=1, allow_nan=False))
 
 

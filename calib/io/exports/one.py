@@ -12,16 +12,28 @@ from calib.core.histogram import Floats
 from calib.core.ranges import real_values
 from calib.core.ranges.grid import LARGEST
 from calib.core.ranges.masks import reach
-from calib.io.exports.item import Item
-from calib.io.hdf5 import creating
+from calib.io import hdf5, interrupts
+from calib.io.exports.entry import ExportEntry
 from calib.io.minmaxfile import PREFIXES
 
 
-def write(path: Path, items: Sequence[Item]) -> None:
+def recognizes(path: Path) -> bool:
+    """Whether calib wrote the file. ONE's files of input data also have a group "value", but no names."""
+    if not h5py.is_hdf5(path):
+        return False
+    with hdf5.open_to_read(path) as file:
+        names = file.get("name")
+        named = isinstance(names, h5py.Group) and all(name.startswith("model_") for name in names)
+        return named and set(file) <= {"name", "value"}
+
+
+def write(path: Path, entries: Sequence[ExportEntry]) -> None:
     """The format has no place for an operation's later outputs. A run lacks the tensors that it gave no value."""
-    placed = [item for item in items if item.tensors and item.info.key.kind in PREFIXES and not item.info.key.output]
+    placed = [
+        entry for entry in entries if entry.tensors and entry.info.key.kind in PREFIXES and not entry.info.key.output
+    ]
     space = h5py.h5s.create_simple((2,))
-    with creating(path) as file:
+    with hdf5.creating(path) as file:
         folders: dict[str, list[tuple[bytes, Floats]]] = {}
         for info, tensors, _ in placed:
             folder = f"model_{info.key.model}/subg_{info.key.subgraph}"
@@ -29,7 +41,8 @@ def write(path: Path, items: Sequence[Item]) -> None:
             file.require_group(f"name/{folder}").attrs[leaf] = info.name
             extremes = totals.widest([_per_sample(tensor) for tensor in tensors])
             folders.setdefault(folder, []).append((leaf.encode(), extremes.clip(-LARGEST, LARGEST).astype("<f4")))
-        for run in range(len(next(tensor for item in items for tensor in item.tensors).dump.samples)):
+        for run in range(len(next(tensor for entry in entries for tensor in entry.tensors).dump.samples)):
+            interrupts.check()
             for folder, leaves in folders.items():
                 group = file.create_group(f"value/run_{run}/{folder}")
                 for name, extremes in leaves:

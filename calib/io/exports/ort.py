@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from calib.core.catalog import TensorInfo
-from calib.io.exports.item import Item, ranged, within, write_text
+from calib.io.exports.entry import ExportEntry, ranged, within
+from calib.io.kinds import starting_with
+from calib.io.outputs import write_text
+
+recognizes = starting_with(rb'\{"CLS": "TensorsData", ')
 
 
-def write(path: Path, items: Sequence[Item]) -> None:
-    """Write the items that have a range."""
+def write(path: Path, entries: Sequence[ExportEntry]) -> None:
+    """Write the entries that have a range."""
     data = {
         info.name: {"CLS": "TensorData", "lowest": _array(low, info), "highest": _array(high, info)}
-        for info, (low, high, _) in ranged(items)
+        for info, (low, high, _) in ranged(entries)
     }
     # ONNX Runtime only compares the label with its caller's method, which is MinMax by default.
     label = {"CLS": "CalibrationMethod", "value": "CalibrationMethod.MinMax"}

@@ -9,6 +9,7 @@ import typer
 import calib
 from calib_cli import terminal
 from calib_cli.groups import including
+from calib_cli.output_options import Force, say_written
 from calib_cli.range_options import range_options
 
 
@@ -16,7 +17,7 @@ from calib_cli.range_options import range_options
 def export(
     stats: Annotated[Path, typer.Argument(help="A dump, or one of ONE's min/max files.")],
     to: Annotated[str, typer.Option(metavar="FORMAT", help="ort, tensorrt, aimet, quark, one or csv.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write, or - for standard output.")],
     model: Annotated[
         str | None, typer.Option(metavar="N|NAME", help="One model of a pipeline, by its position or its file's name.")
     ] = None,
@@ -30,13 +31,18 @@ def export(
     aimet_version: Annotated[
         str | None, typer.Option(metavar="VERSION", help="0.6.1, 1.0.0 or 2.0.0. [default: 1.0.0]")
     ] = None,
+    tensorrt_version: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="The TensorRT that will read it, as 10.3.0. [default: 8.2.5]")
+    ] = None,
+    force: Force = False,
     **options: Any,
 ) -> None:
     """Write ranges in the format of another quantizer."""
-    options |= {"model": model, "for_model": for_model, "custom_ops": custom_ops or (), "aimet_version": aimet_version}
+    options |= {"model": model, "for_model": for_model, "custom_ops": custom_ops or (), "force": force}
+    options |= {"aimet_version": aimet_version, "tensorrt_version": tensorrt_version}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         exported = calib.export(stats, to, out, **options)
     for warning in caught:
         terminal.note(f"warning: {warning.message}")
-    terminal.say(f"Exported {len(exported.written):,} tensors to {out}")
+    say_written(out, f"Exported {len(exported.written):,} tensors to {out}")

@@ -11,6 +11,7 @@ from calib_cli.data_options import data_options
 from calib_cli.findings import say_findings
 from calib_cli.groups import including
 from calib_cli.long_run_options import long_run_options, telling_progress_saved
+from calib_cli.output_options import Force
 from calib_cli.run_options import runtime_options, state_options
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ BRANCHES_NAMED = 10
 def record(
     model: Annotated[Path, typer.Argument(help="An ONNX file, or the folder of a ONE package.")],
     data: Annotated[str | None, typer.Argument(help="A file or a folder of samples, or loader.py:function.")] = None,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The dump to write.")] = Path("stats.h5"),
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The dump to write. [default: stats.h5]")] = None,
+    force: Force = False,
     minmax_only: Annotated[bool, typer.Option("--minmax-only", help="Drop histograms and per-channel ranges.")] = False,
     workers: Annotated[int | None, typer.Option(min=1, help="Samples to run at once. [default: one a CPU]")] = None,
     **options: Any,
@@ -31,6 +33,8 @@ def record(
     """Run a model over data, and save every float tensor's statistics."""
     from calib.core.findings.finding import counted, listed
 
+    options |= {"force": force, "same_model": out is None}
+    out = out or Path("stats.h5")
     with telling_progress_saved(out, options["resume"]), progress.bar("Recording") as report:
         stats = calib.record(model, data, out=out, minmax_only=minmax_only, workers=workers, progress=report, **options)
     kind = "random sample" if stats.dump.random else "sample"

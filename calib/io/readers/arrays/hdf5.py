@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
+from calib.io.hdf5 import open_to_read
 from calib.io.readers import files, limits
 from calib.io.readers.arrays import npy, raw, rows
 from calib.io.readers.fitting import Fitter
@@ -24,7 +25,7 @@ _CACHE = {"rdcc_nbytes": 128 << 20, "rdcc_nslots": 20_011}
 def read(path: Path, fitter: Fitter) -> DataSource:
     """Either layout. The file closes when the source is dropped."""
     with files.reading(path, _KIND):
-        file = h5py.File(path, "r", locking=False, **_CACHE)
+        file = open_to_read(path, **_CACHE)
         if isinstance(value := file.get("value"), h5py.Group) and all(map(str.isdecimal, value)):
             return _numbered(value, path, fitter)
         names = fitter.match(_array_names(file, path), str(path))

@@ -1,0 +1,19 @@
+"""What the verbs that write share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calib_cli import terminal
+
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace whatever is at the output, unless this command reads it.")
+]
+
+
+def say_written(out: Path | None, *lines: str) -> None:
+    """Print a summary, apart from the output itself if that went to a stream."""
+    from calib.io import outputs
+
+    (terminal.note if out and outputs.is_stream(out) else terminal.say)(*lines)
