@@ -1,0 +1,141 @@
+"""What the graph says about each of a model's outputs, before any sample is run."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from calib.exec.graph import elements
+from calib.exec.graph.nodes import Index, Node
+
+LINEAR = {"MatMul", "Gemm", "FusedMatMul", "FusedGemm", "MatMulNBits", "LinearClassifier"}
+CONVOLUTIONS = {"Conv", "ConvTranspose", "FusedConv"}
+_LAYERS = LINEAR | CONVOLUTIONS | {"LSTM", "GRU", "RNN", "Einsum", "Attention"}
+_MOVING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout", "Slice", "Split"}
+_MOVING |= {"ZipMap", "Resize", "Upsample", "Gather"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+_SIZING_INPUTS = {
+    "NonMaxSuppression": (0, 1),
+    "NonZero": (0,),
+    "Unique": (0,),
+    "Compress": (1,),
+    "Range": (0, 1, 2),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Reshape": (1,),
+    "Tile": (1,),
+    "Pad": (1,),
+    "Slice": (1, 2),
+    "TopK": (1,),
+    "Loop": (0,),
+}
+"""For each operator, the inputs whose values decide the shape of its result."""
+_CACHE_NAME = re.compile(r"(^|[^a-z])(presents?|past|cache[ds]?)([^a-z]|$)")
+
+
+@dataclass
+class OutputTraits:
+    """One output, as the graph shows it."""
+
+    name: str
+    ends: set[str] = field(default_factory=set)
+    """The last operators that compute it, past those that only move values or apply a constant."""
+    joined: bool = False
+    """Whether a Concat makes it of several parts."""
+    cache: bool = False
+    """Whether it is a key/value cache."""
+    variable: bool = False
+    """Whether its length, or the order of its rows, depends on values that quantization changes."""
+    feeds_softmax: bool = False
+    """Whether the model itself takes a Softmax along its last axis."""
+    vocabularies: dict[int, str] = field(default_factory=dict)
+    """For each table that the model looks tokens up in: its number of rows, and the input that holds the tokens."""
+
+
+def output_traits(index: Index) -> dict[str, OutputTraits]:
+    """By name, in the model's order."""
+    constants, vocabularies = index.constants(), _vocabularies(index)
+    resized, reordered = _data_dependent(index)
+    softmaxes = (node for node in index.main.nodes if node.operator in ("Softmax", "LogSoftmax"))
+    before_softmax = {node.inputs[0] for node in softmaxes if node.attribute("axis", -1) == -1}
+    found = {}
+    for output, value in zip(index.model.proto.graph.output, index.main.outputs, strict=True):
+        ends = {node.proto.op_type for node in _ends(index, value, constants)}
+        shape = elements.shape(output.type)
+        fixed_shape = shape is not None and all(isinstance(size, int) for size in shape)
+        found[output.name] = OutputTraits(
+            output.name,
+            ends=ends - {"Concat"},
+            joined="Concat" in ends,
+            cache=(shape is None or len(shape) >= 3) and _is_cache(index, output.name, value),
+            variable=value in reordered or (value in resized and not fixed_shape),
+            feeds_softmax=value in before_softmax,
+            vocabularies=vocabularies,
+        )
+    return found
+
+
+def _ends(index: Index, output: str, constants: set[str]) -> Iterator[Node]:
+    """The last nodes that compute an output, and each Concat on the way to them."""
+    waiting, seen = [output], set()
+    while waiting:
+        value = waiting.pop()
+        node = index.producers.get(value)
+        if node is None or value in seen or value in constants:
+            continue
+        seen.add(value)
+        computed = [source for source in node.inputs if source and source not in constants]
+        if node.operator == "If":
+            waiting += [body.outputs[node.outputs.index(value)] for body in node.bodies.values()]
+        elif node.proto.op_type in _MOVING:
+            waiting += node.inputs[:1]
+        elif node.operator in _ARITHMETIC and len(computed) == 1:
+            waiting += computed
+        else:
+            yield node
+            waiting += computed if node.operator == "Concat" else []
+
+
+def _is_cache(index: Index, name: str, value: str) -> bool:
+    node = index.producers.get(value)
+    from_attention = node is not None and node.proto.op_type.endswith("Attention") and value != node.outputs[0]
+    return from_attention or bool(_CACHE_NAME.search(name.lower()))
+
+
+def _data_dependent(index: Index) -> tuple[set[str], set[str]]:
+    """The values whose shape follows the results of layers, and those that hold what a TopK picked from them."""
+    computed: set[str] = set()
+    resized: set[str] = set()
+    reordered: set[str] = set()
+    for node in index.main.walk():
+        operator, outputs = node.proto.op_type, [value for value in node.outputs if value]
+        reads = [*node.reads, *(value for body in node.bodies.values() for value in body.outputs)]
+        if operator in _LAYERS or (operator not in ("Shape", "Size") and not computed.isdisjoint(reads)):
+            computed.update(outputs)
+        if operator.startswith("Scatter"):  # It puts what was picked back in its place, as a mixture of experts does.
+            reads = node.inputs[:1]
+        sizing = [value for at, value in enumerate(node.inputs) if at in _SIZING_INPUTS.get(operator, ())]
+        if not computed.isdisjoint(sizing) or not resized.isdisjoint(reads):
+            resized.update(outputs)
+        if operator == "TopK" and node.inputs[0] in computed:
+            reordered.update(outputs[1:])
+        elif operator not in _LAYERS and not operator.startswith(("Reduce", "Shape")) and reordered.intersection(reads):
+            reordered.update(outputs)
+    return resized, reordered
+
+
+def _vocabularies(index: Index) -> dict[int, str]:
+    found = {}
+    for node in index.main.walk():
+        if node.proto.op_type not in ("Gather", "GatherBlockQuantized"):
+            continue
+        table, tokens = (_origin(index, value) for value in node.inputs[:2])
+        dims = list(index.weights[table].dims) if table in index.weights else []
+        if len(dims) == 2 and dims[0] > dims[1] and tokens in index.main.inputs and "pos" not in tokens.lower():
+            found[dims[0]] = tokens
+    return found
+
+
+def _origin(index: Index, value: str) -> str:
+    while (node := index.producers.get(value)) and node.operator in ("Identity", "Cast", "Reshape", "Unsqueeze"):
+        value = node.inputs[0]
+    return value
