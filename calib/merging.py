@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from calib.core import blocks, joining, totals
+from calib.core import blocks, joining, sensitivity, totals
 from calib.core.catalog import ModelInfo
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
@@ -43,7 +43,7 @@ def join(dumps: Iterable[tuple[str, Dump]], scratch: IO[bytes]) -> tuple[Dump, I
     Each of `dumps` comes with a name for messages. They are drawn one at a time, and their rows wait in `scratch`.
     """
     pieces: list[joining.Piece] = []
-    sums, origins, piece_of_row = [], [], []
+    sums, origins, piece_of_row, sensitivities = [], [], [], []
     for number, (name, dump) in enumerate(dumps):
         if dump.options.get("source") == "one":
             raise CalibError(f"{name} is a min/max file of ONE, which cannot be merged: it does not name its model")
@@ -52,6 +52,8 @@ def join(dumps: Iterable[tuple[str, Dump]], scratch: IO[bytes]) -> tuple[Dump, I
             interleaver = Interleaver(dump.catalog, scratch)
         if difference := _difference(first, dump):
             raise CalibError(f"{first_name} and {name} cannot be merged: {difference}")
+        first = replace(first, catalog=joining.common_axes(first.catalog, dump.catalog))
+        sensitivities.append(dump.sensitivity)
         piece_of_row.append(len(pieces) + dump.samples.dataset)
         for position, dataset in enumerate(dump.datasets):
             own = dump.samples.dataset == position
@@ -66,7 +68,10 @@ def join(dumps: Iterable[tuple[str, Dump]], scratch: IO[bytes]) -> tuple[Dump, I
     models, options, versions, probe = origins[0]
     providers = list(dict.fromkeys(name for origin in origins for name in origin.options["providers"]))
     catalog, options = replace(first.catalog, models=models), options | {"providers": providers}
-    merged = Dump(catalog, totals.add(sums), first.samples, datasets, options, versions, probe)
+    no_axis = {row for row, tensor in enumerate(catalog.tensors) if tensor.channel_axis is None}
+    summed = totals.without_channels(totals.add(sums), no_axis)
+    averaged = sensitivity.average(sensitivities, list(map(len, piece_of_row)))
+    merged = Dump(catalog, summed, first.samples, datasets, options, versions, probe, averaged)
     return merged, interleaver.ordered(np.array(positions, np.int64)[np.concatenate(piece_of_row)])
 
 
@@ -78,6 +83,6 @@ def _difference(a: Dump, b: Dump) -> str:
         if a.options.get(option) != b.options.get(option):
             values = " and ".join(json.dumps(dump.options.get(option), ensure_ascii=False) for dump in (a, b))
             return f"they were recorded with different options: --{option.replace('_', '-')} was {values}"
-    if joining.layout(a.catalog) != joining.layout(b.catalog):
+    if joining.layout(a.catalog, axes=False) != joining.layout(b.catalog, axes=False):
         return "they list different tensors: record both with one version of calib"
     return ""

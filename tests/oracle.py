@@ -31,14 +31,31 @@ def bin_counts(values):
     return Counter(np.where(bins == 0x8000, 0, bins).tolist())
 
 
-def assert_identical(a, b):
-    """Two dumps hold the same statistics, bit for bit."""
+def assert_channels(tensor, arrays, rel=1e-9):
+    """Each channel of `tensor` saw the finite values that `arrays` have along its axis."""
+    size = len(tensor.channel_min)
+    rows = [np.moveaxis(np.asarray(array, np.float64), tensor.channel_axis, -1) for array in arrays]
+    assert {array.shape[-1] for array in rows} == {size}, tensor
+    values = np.ma.masked_invalid(np.concatenate([array.reshape(-1, size) for array in rows]))
+    np.testing.assert_array_equal(tensor.channel_count, values.count(axis=0), repr(tensor))
+    scale = np.abs(values).max(axis=0).filled(0)
+    for name in ("min", "max", "mean", "std"):
+        found, truth = getattr(tensor, f"channel_{name}"), getattr(values, name)(axis=0).filled(np.nan)
+        assert np.isclose(found, truth, rtol=0, atol=rel * scale, equal_nan=True).all(), (tensor, name)
+
+
+def assert_identical(a, b, shards=False):
+    """Two dumps hold the same statistics, bit for bit. Those of `shards` may round their moments otherwise."""
     assert a.samples == b.samples
     for s, t in zip(a, b, strict=True):
         assert (s.key, s.name, s.min, s.max) == (t.key, t.name, t.min, t.max)
         assert (s.count, s.nan_count, s.inf_count) == (t.count, t.nan_count, t.inf_count), s
-        for view in ("per_sample", "unmasked_per_sample", "channel_min", "channel_max"):
+        for view in ("per_sample", "unmasked_per_sample", "channel_min", "channel_max", "channel_count"):
             np.testing.assert_array_equal(getattr(s, view), getattr(t, view), repr(s))
+        if s.channel_count is not None:
+            slack = 1e-12 * max(abs(s.min or 0), abs(s.max or 0)) if shards else 0
+            np.testing.assert_allclose([s.channel_mean, s.channel_std], [t.channel_mean, t.channel_std], 0, slack)
         if not a.dump.minmax_only:
             np.testing.assert_array_equal(s.histogram, t.histogram, repr(s))
+    assert a.dump.shapes == b.dump.shapes
     np.testing.assert_array_equal(a.dump.totals.executions, b.dump.totals.executions)

@@ -48,9 +48,9 @@ def sequences(lengths):
     return data
 
 
-def assert_same_dump(a, b):
+def assert_same_dump(a, b, shards=False):
     """Beyond the statistics, everything that describes the run."""
-    assert_identical(a, b)
+    assert_identical(a, b, shards)
     a, b = a.dump, b.dump
     assert (a.catalog, a.datasets, a.options, a.versions) == (b.catalog, b.datasets, b.options, b.versions)
     np.testing.assert_array_equal(a.probe, b.probe)

@@ -48,24 +48,28 @@ def data(tmp_path):
 
 def test_the_command_line_takes_an_address_and_relative_paths(cli, client, model, data, tmp_path):
     cli("record", model.name, data.name, "--scheduler", client.scheduler.address)
-    assert_same_dump(calib.load(tmp_path / "stats.h5"), calib.record(model, data))
+    assert_same_dump(calib.load(tmp_path / "stats.h5"), calib.record(model, data), shards=True)
     assert left_in(tmp_path) == ["data.npz", "model.onnx", "stats.h5"]
 
 
 def test_a_shard_and_data_options_reach_the_workers(client, model, data):
     options = {"shard": "1/3", "limit": 100, "shuffle": True, "minmax_only": True}
-    assert_same_dump(calib.record(model, data, client=client, **options), calib.record(model, data, **options))
+    assert_same_dump(
+        calib.record(model, data, client=client, **options), calib.record(model, data, **options), shards=True
+    )
 
 
 def test_a_generator_is_drawn_here(client, model):
     remote = calib.record(model, (feed for feed in samples(90)), client=client)
-    assert_same_dump(remote, calib.record(model, (feed for feed in samples(90))))
+    assert_same_dump(remote, calib.record(model, (feed for feed in samples(90))), shards=True)
 
 
 def test_state_is_carried_from_task_to_task(client, save, monkeypatch):
     monkeypatch.setattr(cluster, "TASK_BYTES", 200)
     model, data, options = save(recurrent()), sequences([20, 2, 1, 15]), {"carry": CARRY, "set": {"state": 1}}
-    assert_same_dump(calib.record(model, data, client=client, **options), calib.record(model, data, **options))
+    assert_same_dump(
+        calib.record(model, data, client=client, **options), calib.record(model, data, **options), shards=True
+    )
 
 
 def test_a_bad_sample_on_a_worker_is_named_and_the_run_resumes(client, model, tmp_path):
@@ -76,7 +80,9 @@ def test_a_bad_sample_on_a_worker_is_named_and_the_run_resumes(client, model, tm
     with pytest.raises(calib.CalibError, match=r"(?s)27\.npy.*27 samples are saved"):
         calib.record(model, folder, out=out, client=client)
     (folder / "27.npy").unlink()
-    assert_same_dump(calib.record(model, folder, out=out, client=client, resume=True), calib.record(model, folder))
+    assert_same_dump(
+        calib.record(model, folder, out=out, client=client, resume=True), calib.record(model, folder), shards=True
+    )
 
 
 def test_a_stale_copy_of_the_data_is_refused(client, model, data, tmp_path, monkeypatch):
@@ -126,7 +132,7 @@ def test_a_worker_is_killed(client, model, data):
             killed.append((done, min(before)))
             os.kill(min(before), signal.SIGKILL)
 
-    assert_same_dump(calib.record(model, data, client=client, progress=kill), calib.record(model, data))
+    assert_same_dump(calib.record(model, data, client=client, progress=kill), calib.record(model, data), shards=True)
     assert killed[0][0] < 100
     client.wait_for_workers(2)
     assert killed[0][1] not in client.run(os.getpid).values()

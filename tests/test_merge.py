@@ -49,7 +49,7 @@ def test_any_split_order_and_workers_give_the_single_run(models, lengths, carry,
     with warnings.catch_warnings(action="ignore", category=MissingShardsWarning):
         early = calib.merge(shards[:first])
     merged = calib.merge([*shards[first:], early])
-    assert_same_dump(merged, calib.record(model, data, workers=1, **options))
+    assert_same_dump(merged, calib.record(model, data, workers=1, **options), shards=True)
     assert_holds([merged["x"]], [feed["x"] for feed in data])
     assert merged["x"].per_sample.tolist() == [[feed["x"].min(), feed["x"].max()] for feed in data]
 
@@ -76,7 +76,7 @@ def test_a_shard_of_no_data_is_refused(model):
 
 def test_a_shard_can_be_split_further(model):
     parts = [calib.record(model, samples(13), shard=shard) for shard in ("3/4", "0/2", "1/4")]
-    assert_same_dump(calib.merge(parts), calib.record(model, samples(13)))
+    assert_same_dump(calib.merge(parts), calib.record(model, samples(13)), shards=True)
     with pytest.warns(MissingShardsWarning, match="cover 3/4"):
         calib.merge(parts[:2])
 
@@ -88,7 +88,7 @@ def test_dumps_of_different_data_merge_in_any_order(model):
     merged = calib.merge([a, b, c])
     assert (merged.samples, len(merged.dump.datasets)) == (15, 3)
     assert_holds([merged["x"]], [feed["x"] for each in data for feed in each])
-    assert_same_dump(calib.merge([c, calib.merge([b, a])]), merged)
+    assert_same_dump(calib.merge([c, calib.merge([b, a])]), merged, shards=True)
     with pytest.raises(calib.CalibError, match="same samples"):
         calib.merge([merged, b])
 
@@ -99,7 +99,7 @@ def test_shards_of_two_datasets_find_their_own(model, tmp_path):
     files = [tmp_path / "b.npz", tmp_path / "a.npz"]
     merged = calib.merge(calib.record(model, file, shard=(i, 2)) for i in (1, 0) for file in files)
     assert [dataset.name for dataset in merged.dump.datasets] == ["a.npz", "b.npz"]
-    assert_same_dump(merged, calib.merge(calib.record(model, file) for file in files))
+    assert_same_dump(merged, calib.merge(calib.record(model, file) for file in files), shards=True)
 
 
 @pytest.mark.parametrize("shards", [("0/2", "1/2", "0/2"), ("0/2", "0/3"), ("1/2", None), ("8/9", "8/9")])
@@ -135,8 +135,8 @@ def test_options_that_change_the_statistics_are_refused(models, options):
 
 def test_shards_from_machines_of_different_sizes_merge(model):
     a, b = (calib.record(model, samples(6), shard=(i, 2), memory=size) for i, size in enumerate(["1G", "4G"]))
-    assert_identical(calib.merge([a, b]), calib.record(model, samples(6)))
-    assert_same_dump(calib.merge([a, b]), calib.merge([b, a]))
+    assert_identical(calib.merge([a, b]), calib.record(model, samples(6)), shards=True)
+    assert_same_dump(calib.merge([a, b]), calib.merge([b, a]), shards=True)
 
 
 def test_a_file_of_one_is_refused(tmp_path):
@@ -178,5 +178,5 @@ def test_command_line(cli, model, tmp_path):
     assert "each shard once" in cli("merge", "1.h5", "1.h5", "-o", "all.h5", status=1).stderr
     assert "overwrite" in cli("merge", "0.h5", "1.h5", "-o", "1.h5", status=1).stderr
     assert "I/N" in cli("record", model, data, "--shard", "half", status=2).stderr
-    assert_same_dump(calib.load(tmp_path / "all.h5"), calib.record(model, data))
+    assert_same_dump(calib.load(tmp_path / "all.h5"), calib.record(model, data), shards=True)
     assert left_in(tmp_path) == ["0.h5", "1.h5", "2.h5", "all.h5", "data.npz", "part.h5"]

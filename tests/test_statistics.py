@@ -6,7 +6,7 @@ import pytest
 from cases import W, build, feeds, rand
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import assert_holds, assert_identical, bin_counts
+from oracle import assert_channels, assert_holds, assert_identical, bin_counts
 
 import calib
 
@@ -29,6 +29,7 @@ def assert_exact(tensor, arrays):
     if tensor.channel_axis is not None:
         rows = [np.moveaxis(array, tensor.channel_axis, -1).reshape(-1, len(tensor.channel_min)) for array in arrays]
         np.testing.assert_array_equal([tensor.channel_min, tensor.channel_max], extremes(np.concatenate(rows), 0))
+        assert_channels(tensor, arrays)
 
 
 SPECIALS = [(), (-np.inf,), (np.inf,), (np.nan, np.inf, -np.inf)]
@@ -86,7 +87,7 @@ def test_shortcuts_give_what_taps_would(save, special):
         "same": lambda x: x.clip(F(-0.7), F(1.3)),
         "above": lambda x: x.clip(F(-0.7), largest),
         "rows": lambda x: np.maximum(x, 0).reshape(-1, 8),
-        "flat": lambda x: x,
+        "flat": lambda x: x.transpose(0, 3, 2, 1).reshape(2, -1),
         "joined": lambda x: np.concatenate([x, np.maximum(x, 0), x.clip(0, F(1.3))]),
         "maps": lambda x: x.reshape(3, 8, 2, 8),
         "turned2": lambda x: np.maximum(x, 0).transpose(0, 3, 2, 1),
@@ -94,8 +95,8 @@ def test_shortcuts_give_what_taps_would(save, special):
     for name, function in truth.items():
         assert_exact(stats[name], list(map(function, xs)))
     tapped = {choice.tensor.name for choice in calib.plan(path).choices if choice.how == "tap"}
-    assert tapped == {"x", "maps", "turned2", *"abcde"}
-    assert [stats[name].channel_axis for name in ("clip", "rows", "turned2", "relu")] == [1, 1, -1, None]
+    assert tapped == {"x", "maps", *"abcde"}
+    assert [stats[name].channel_axis for name in ("clip", "rows", "turned2", "relu")] == [1, 1, -1, 3]
 
 
 @pytest.mark.parametrize(

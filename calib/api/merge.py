@@ -28,8 +28,8 @@ def merge(
 ) -> Stats:
     """Join dumps of one model: shards of a dataset, or recordings of different data. Their order does not matter.
 
-    All the shards of a dataset give exactly what one run would. Some of them give a dump that the rest can join
-    later, and a `MissingShardsWarning`.
+    All the shards of a dataset give what one run would: exactly, but for the rounding of means and variances. Some
+    of them give a dump that the rest can join later, and a `MissingShardsWarning`.
 
     Args:
         dumps: `Stats` objects or paths.

@@ -9,7 +9,7 @@ from calib.core.catalog import TensorInfo
 from calib.core.dataset import InputSpec
 from calib.core.keys import Key
 from calib.exec.plan.analysis import Analysis
-from calib.exec.plan.layout import Target
+from calib.exec.plan.layout import RowLayout
 
 
 class Choice(NamedTuple):
@@ -52,15 +52,15 @@ def plan(
 
 
 def _choices(analysis: Analysis, own: set[Key], tapped: list[str]) -> list[Choice]:
-    def choose(tensor: TensorInfo, target: Target) -> Choice:
+    def choose(tensor: TensorInfo, layout: RowLayout) -> Choice:
         if tensor.constant:
             return Choice(tensor, "constant", "computed once")
         if tensor.key in own:
             return Choice(tensor, "tap", "")
-        return Choice(tensor, "shortcut", f"follows from {', '.join(tapped[source.tap] for source in target.sources)}")
+        return Choice(tensor, "shortcut", f"follows from {', '.join(tapped[view.tap] for view in layout.views)}")
 
     choices = {
-        tensor.key: choose(tensor, target) for tensor, target in zip(analysis.tensors, analysis.targets, strict=True)
+        tensor.key: choose(tensor, layout) for tensor, layout in zip(analysis.tensors, analysis.layouts, strict=True)
     }
     choices.update({tensor.key: Choice(tensor, "skip", tensor.skipped) for tensor in analysis.skipped})
     return [choices[entry.key] for entry in analysis.index.entries]

@@ -20,7 +20,7 @@ from calib.core.samples import SampleRows
 from calib.core.wiring import Wiring
 from calib.exec.run.executor import Executor
 from calib.exec.run.session import Session
-from calib.exec.stats.accumulator import Accumulator, Finished, digest
+from calib.exec.stats.accumulator import Accumulator, Finished, digest, input_shapes
 from calib.exec.stats.observers import Recording
 from calib.io import package
 from calib.stats import Stats
@@ -100,9 +100,11 @@ class Recorder:
             with executor.observing(self._count, recording) as observer:
                 outputs = executor.plan.run(model, feed, observer)
             name, hashed = executor.plan.catalog.models[model].name, digest(feed)
+            # An input's name is spelt out where several models use it.
+            names = executor.pipeline.feed_for(model, {spec.name: spec.name for spec in executor.pipeline.inputs})
+            shapes = input_shapes({names[own]: value for own, value in feed.items()})
             with self._lock:
-                nonfinite = int(recording.first_nonfinite[0])
-                finished = Finished(self._count, f"run {self._count} of {name}", 0, hashed, nonfinite, recording.sample)
+                finished = Finished(self._count, f"run {self._count} of {name}", 0, hashed, recording.sample, shapes)
                 self._blocks.append(self._accumulator.add(recording, [finished]))
                 self._idle[model].append(recording)
                 self._count, self._stats = self._count + 1, None

@@ -50,6 +50,8 @@ class TensorInfo(NamedTuple):
     constant: bool = False
     skipped: str = ""
     """Why it is not recorded; empty if it is."""
+    layer_input: bool = False
+    """Whether a layer multiplies it by weights along `channel_axis`."""
 
 
 @dataclass(frozen=True)

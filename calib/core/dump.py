@@ -4,13 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from calib.core import moments
 from calib.core.arguments import public
 from calib.core.catalog import Catalog
 from calib.core.dataset import DatasetInfo
 from calib.core.errors import CalibError
 from calib.core.histogram import Floats, Histogram
 from calib.core.samples import SampleRows
+from calib.core.sensitivity import Sensitivity
+from calib.core.shapes import ShapeRange
 from calib.core.totals import Totals
 
 
@@ -27,6 +31,12 @@ class Dump:
     versions: dict[str, str] = field(default_factory=dict)
     probe: Floats | None = None
     """(tensors, summaries) from one synthetic input; NaN for a tensor that it did not reach."""
+    sensitivity: Sensitivity | None = None
+
+    @property
+    def shapes(self) -> dict[str, ShapeRange]:
+        """The sizes that each input's axes had, by its name. An input whose rank varied is left out."""
+        return {name: seen for name, seen in (self.totals.shapes or {}).items() if seen}
 
     @property
     def minmax_only(self) -> bool:
@@ -79,7 +89,7 @@ class Tensor:
 
     @property
     def channel_axis(self) -> int | None:
-        """The input-channel axis of the first operator that multiplies it by weights. It may be negative."""
+        """The axis along which the nearest weighted layer has its channels. It may be negative."""
         return None if self._channels(0) is None else self.info.channel_axis
 
     @property
@@ -91,6 +101,23 @@ class Tensor:
     def channel_max(self) -> Floats | None:
         """Each channel's greatest finite value, NaN where it had none."""
         return self._channels(1)
+
+    @property
+    def channel_count(self) -> NDArray[np.uint64] | None:
+        """How many finite values each channel had."""
+        held = self._moments()
+        return None if held is None else held[:, moments.COUNT].astype(np.uint64)
+
+    @property
+    def channel_mean(self) -> Floats | None:
+        """The mean of each channel's finite values, NaN where it had none."""
+        return self._moment(moments.MEAN)
+
+    @property
+    def channel_std(self) -> Floats | None:
+        """The standard deviation of each channel's finite values, as `numpy.std` gives it; NaN where it had none."""
+        variance = self._moment(moments.VARIANCE)
+        return None if variance is None else np.sqrt(variance)
 
     @property
     def histogram(self) -> Histogram:
@@ -113,4 +140,14 @@ class Tensor:
 
     def _channels(self, side: int) -> Floats | None:
         channels = self.dump.totals.channels[self.row]
-        return channels[:, side].copy() if len(channels) else None
+        # Where shape inference fails, a tensor can turn out not to have the axis that the plan expected.
+        absent = not len(channels) or (self.count and np.isnan(channels).all())
+        return None if absent else channels[:, side].copy()
+
+    def _moments(self) -> Floats | None:
+        held = self.dump.totals.moments
+        return None if held is None or self._channels(0) is None else held[self.row]
+
+    def _moment(self, column: int) -> Floats | None:
+        held = self._moments()
+        return None if held is None else np.where(held[:, moments.COUNT] > 0, held[:, column], np.nan)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 import numpy as np
@@ -25,10 +25,22 @@ class Piece:
     digest: NDArray[np.uint64]
 
 
-def layout(catalog: Catalog) -> str:
-    """A hash of what two recordings of a model must share for their statistics to add up row by row."""
-    rows = [(*tensor.key, tensor.channel_axis, tensor.mask_role) for tensor in catalog.tensors]
+def layout(catalog: Catalog, axes: bool = True) -> str:
+    """A hash of what two recordings of a model must share for their statistics to add up row by row.
+
+    Without `axes`, that leaves out the statistics of channels.
+    """
+    rows = [(*tensor.key, tensor.channel_axis if axes else None, tensor.mask_role) for tensor in catalog.tensors]
     return sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def common_axes(a: Catalog, b: Catalog) -> Catalog:
+    """`a` with only the channel axes that `b` has too. A dump of format version 1 has those of layers' inputs alone."""
+    tensors = [
+        ours if ours.channel_axis == theirs.channel_axis else ours._replace(channel_axis=None, layer_input=False)
+        for ours, theirs in zip(a.tensors, b.tensors, strict=True)
+    ]
+    return replace(a, tensors=tensors)
 
 
 def join(pieces: Sequence[Piece]) -> tuple[list[DatasetInfo], list[int]]:

@@ -18,6 +18,7 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.core import shapes
 from calib.core.dataset import Feed
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
@@ -164,6 +165,8 @@ def _arrays(totals: Totals) -> Arrays:
         "bin_counts": counts,
         "bin_ends": np.cumsum([len(histogram.bins) for histogram in totals.histograms], dtype=int),
         "channels": np.concatenate([np.empty((0, 2)), *totals.channels]),
+        "moments": np.concatenate([np.empty((0, 3)), *(totals.moments or ())]),
+        "shapes": np.array(json.dumps(totals.shapes)),
         "channel_ends": np.cumsum([len(channels) for channels in totals.channels], dtype=int),
     }
 
@@ -174,7 +177,8 @@ def _totals(arrays: Arrays) -> Totals:
 
     histograms = list(map(Histogram, split("bins", "bin_ends"), split("bin_counts", "bin_ends")))
     channels = split("channels", "channel_ends")
-    return Totals(arrays["extremes"], arrays["counts"], histograms, channels, arrays["executions"])
+    moments, seen = split("moments", "channel_ends"), shapes.from_json(json.loads(arrays["shapes"].item()))
+    return Totals(arrays["extremes"], arrays["counts"], histograms, channels, arrays["executions"], moments, seen)
 
 
 def _stored(value: Any, arrays: Arrays) -> Any:

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.core import shapes
 from calib.core.catalog import Catalog, ModelInfo, SubgraphInfo, TensorInfo
 from calib.core.dataset import DatasetInfo
 from calib.core.dump import Dump
@@ -17,6 +18,7 @@ from calib.core.errors import CalibError
 from calib.core.histogram import EMPTY, Histogram
 from calib.core.keys import Key
 from calib.core.samples import SampleRows
+from calib.core.sensitivity import Sensitivity
 from calib.core.totals import Totals
 from calib.io.hdf5 import creating, open_to_read
 
@@ -56,6 +58,12 @@ def write(path: Path, dump: Dump, blocks: Iterable[SampleRows] | None = None) ->
         )
         file["channels/offsets"] = np.cumsum([0, *map(len, totals.channels)])
         file["channels/extremes"] = np.concatenate([np.empty((0, 2)), *totals.channels])
+        if totals.moments is not None:
+            file["channels/moments"] = np.concatenate([np.empty((0, 3)), *totals.moments])
+        if totals.shapes is not None:
+            file.attrs["shapes"] = json.dumps(totals.shapes)
+        if dump.sensitivity:
+            file["tensors/gain"], file["tensors/rounded"] = dump.sensitivity.gain, dump.sensitivity.rounded
         _write_samples(file.create_group("samples"), catalog, dump.samples.blocks() if blocks is None else blocks)
 
 
@@ -76,8 +84,8 @@ def _read(file: h5py.File) -> Dump:
     catalog = Catalog(
         [ModelInfo(*row) for row in _read_table(file["models"], ModelInfo._fields)],
         [SubgraphInfo(*row) for row in _read_table(file["subgraphs"], SubgraphInfo._fields)],
-        [_unflatten(row) for row in _read_table(file["tensors"], _TENSOR_TYPES)],
-        [_unflatten(row) for row in _read_table(file["skipped"], _TENSOR_TYPES)],
+        _read_tensors(file["tensors"]),
+        _read_tensors(file["skipped"]),
         {(model, subgraph, io): row for model, subgraph, io, row in file["outputs"][:].tolist()},
     )
     tensors = file["tensors"]
@@ -88,6 +96,8 @@ def _read(file: h5py.File) -> Dump:
         [Histogram(*row) for row in zip(bins, counts, strict=True)],
         _read_ragged(file["channels"], "extremes"),
         file["subgraphs/executions"][:],
+        _read_ragged(file["channels"], "moments") if "moments" in file["channels"] else None,
+        shapes.from_json(json.loads(file.attrs.get("shapes", "null"))),
     )
     stored = file["samples"]
     lazy = ("label", "extremes", "unmasked_min") if stored["extremes"].nbytes > EAGER_BYTES else ()
@@ -103,6 +113,7 @@ def _read(file: h5py.File) -> Dump:
         json.loads(file.attrs["options"]),
         json.loads(file.attrs["versions"]),
         tensors["probe"][:] if "probe" in tensors else None,
+        Sensitivity(tensors["gain"][:], tensors["rounded"][:]) if "gain" in tensors else None,
     )
 
 
@@ -111,9 +122,17 @@ def _flatten(tensor: TensorInfo) -> tuple[Any, ...]:
     return (*tensor.key, *rest)
 
 
-def _unflatten(row: tuple[Any, ...]) -> TensorInfo:
-    tensor = TensorInfo(Key(*row[:5]), *row[5:])
-    return tensor._replace(channel_axis=None) if tensor.channel_axis == NO_AXIS else tensor
+def _read_tensors(group: h5py.Group) -> list[TensorInfo]:
+    marked = "layer_input" in group
+    tensors = []
+    for row in _read_table(group, [column for column in _TENSOR_TYPES if marked or column != "layer_input"]):
+        tensor = TensorInfo(Key(*row[:5]), *row[5:])
+        if tensor.channel_axis == NO_AXIS:
+            tensor = tensor._replace(channel_axis=None)
+        elif not marked:  # In version 1, only the inputs of layers have channels.
+            tensor = tensor._replace(layer_input=True)
+        tensors.append(tensor)
+    return tensors
 
 
 def _write_table(file: h5py.File, name: str, types: dict[str, Any], rows: Sequence[tuple[Any, ...]]) -> None:
@@ -133,9 +152,9 @@ def _read_ragged(group: h5py.Group, name: str) -> list[NDArray[Any]]:
 
 
 def _write_samples(group: h5py.Group, catalog: Catalog, blocks: Iterable[SampleRows]) -> None:
-    shapes = {"extremes": (len(catalog.tensors), 2), "unmasked_min": (len(catalog.masked),)}
+    row_shapes = {"extremes": (len(catalog.tensors), 2), "unmasked_min": (len(catalog.masked),)}
     for name in SampleRows.__annotations__:
-        shape = shapes.get(name, ())
+        shape = row_shapes.get(name, ())
         chunks = (64, *(min(max(size, 1), 64) for size in shape)) if shape else (512,)
         dtype = _SAMPLE_TYPES.get(name, np.int64)
         group.create_dataset(name, (0, *shape), dtype, maxshape=(None,) * len(chunks), chunks=chunks)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,7 +74,10 @@ class SavedJournal(Journal):
         super().__init__(plan)
         self._checkpoint, self._job = checkpoint, job
         if resumed:
-            self.samples, self.carried, self._earlier = resumed.samples, resumed.carried, [resumed.totals]
+            self.samples, self.carried = resumed.samples, resumed.carried
+            # The accumulator goes on from the saved moments, so that they round as those of an unbroken run do.
+            self._earlier = [replace(resumed.totals, moments=self.totals().moments)]
+            self._accumulator = Accumulator(plan, resumed.totals.moments)
         self._saved = self._written = self.samples
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._torn = False

@@ -14,7 +14,7 @@ from calib.exec.stats.accumulator import digest
 from calib.io import outputs
 from calib.io.checkpoint import START_OVER, Checkpoint, Progress
 
-VERSION = 1
+VERSION = 2
 """Raise it when a checkpoint's contents change their meaning."""
 CHECKED_PER_THREAD = 4
 

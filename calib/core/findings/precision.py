@@ -40,7 +40,7 @@ def outlier_channels(dump: Dump) -> Finding | None:
     """The inputs of weighted operators whose range is set by a few channels."""
     found: dict[int, tuple[NDArray[np.intp], float]] = {}
     for row in ordinary_rows(dump).tolist():
-        if len(channels := dump.totals.channels[row]):
+        if dump.catalog.tensors[row].layer_input and len(channels := dump.totals.channels[row]):
             peaks = np.fmax(-channels[:, 0], channels[:, 1])
             live = np.sort(peaks[peaks > 0])
             if floor := _least_outlier(live):

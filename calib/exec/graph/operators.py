@@ -54,6 +54,15 @@ ELEMENTWISE = UNARY | BINARY
 LOGICAL = _names("Equal Less LessOrEqual Greater GreaterOrEqual Not And Or Xor")
 """Elementwise, with a boolean result."""
 
+SHAPE_KEEPING = _names(
+    "Identity Dropout Cast CastLike CumSum QuantizeLinear DequantizeLinear RotaryEmbedding",
+    "QuantizeLinear DequantizeLinear RotaryEmbedding",
+)
+"""Other operators whose first output has the shape of their first input."""
+RESIZING = _names("Resize Upsample Pad")
+"""They change the sizes of the first input's axes, and keep their order."""
+REDUCTIONS = _names("ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare")
+
 MAX_POOLS = _names("MaxPool GlobalMaxPool")
 AVERAGE_POOLS = _names("AveragePool GlobalAveragePool")
 POOLS = MAX_POOLS | AVERAGE_POOLS | _names("LpPool GlobalLpPool")
@@ -61,6 +70,8 @@ POOLS = MAX_POOLS | AVERAGE_POOLS | _names("LpPool GlobalLpPool")
 
 LAYER_NORMS = _names("LayerNormalization", "SkipLayerNormalization")
 RMS_NORMS = _names("RMSNormalization SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
+SKIP_NORMS = _names("", "SkipLayerNormalization SkipSimplifiedLayerNormalization")
+"""They normalize the sum of their first two inputs, and can give that sum as their fourth output."""
 CHANNEL_NORMS = _names("BatchNormalization InstanceNormalization GroupNormalization")
 """Their scale and bias lie along axis 1. Those of layer and RMS normalizations lie along the last axes."""
 NORMALIZATIONS = LAYER_NORMS | RMS_NORMS | CHANNEL_NORMS | _names("LpNormalization MeanVarianceNormalization LRN")

@@ -75,8 +75,8 @@ class _Summing:
         self.parts: dict[int, list[_Part]] = {}
         self._bodies = 0
         self._views: dict[int, dict[tuple[float, float], list[int]]] = {}
-        for row, target in enumerate(analysis.targets):
-            for tap, low, high in target.sources:
+        for row, layout in enumerate(analysis.layouts):
+            for tap, low, high, _ in layout.views:
                 self._views.setdefault(tap, {}).setdefault((low, high), []).append(row)
 
     def enter(self, program: Program) -> None:

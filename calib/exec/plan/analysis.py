@@ -9,7 +9,7 @@ from calib.exec.graph import elements, fingerprint, inference
 from calib.exec.graph.inference import Types
 from calib.exec.graph.nodes import Entry, Graph, Index
 from calib.exec.plan import channels, masks, shortcuts
-from calib.exec.plan.layout import Source, Target
+from calib.exec.plan.layout import RowLayout, TapChannels, TapView
 from calib.exec.plan.shortcuts import View
 from calib.exec.run.runtime import Runtime
 
@@ -21,7 +21,7 @@ class Analysis:
     index: Index
     types: Types
     tensors: list[TensorInfo]
-    targets: list[Target]
+    layouts: list[RowLayout]
     skipped: list[TensorInfo]
     values: list[str]
     """The value that each of `tensors` is."""
@@ -50,6 +50,7 @@ def analyse(index: Index, runtime: Runtime, first_tap: int, per_channel: bool, u
             "" if reason else roles.get(entry.value, ""),
             entry.value in constants,
             reason,
+            entry.value in axes and axes[entry.value].layer_input and not reason,
         )
 
     reasons = [entry.skipped or _why_not(types, entry.value) for entry in index.entries]
@@ -65,20 +66,21 @@ def analyse(index: Index, runtime: Runtime, first_tap: int, per_channel: bool, u
         rows.setdefault(number, [])
         return number
 
-    targets = []
+    layouts = []
     for row, entry in enumerate(recorded):
+        axis = axes.get(entry.value)
         if entry.value in derived and homes[entry.value] is entry.graph:
             views = derived[entry.value]
         else:
-            views = [View(entry.value)]
+            views = [View(entry.value, channels=TapChannels(axis.axis, axis.size) if axis else None)]
             rows[tap(entry.graph, entry.value)].append(row)
-        sources = [Source(tap(entry.graph, view.tap), view.low, view.high) for view in views]
-        targets.append(Target(sources, axes.get(entry.value), entry.value in roles))
+        numbered = [TapView(tap(entry.graph, view.tap), view.low, view.high, view.channels) for view in views]
+        layouts.append(RowLayout(numbered, axis.size if axis else 0, entry.value in roles))
     return Analysis(
         index,
         types,
         [describe(entry, "") for entry in recorded],
-        targets,
+        layouts,
         [describe(entry, reason) for entry, reason in zip(index.entries, reasons, strict=True) if reason],
         [entry.value for entry in recorded],
         taps,

@@ -55,8 +55,8 @@ class Plan:
             self.tap_rows += [[self._first_rows[-1] + row for row in rows] for rows in analysis.rows.values()]
             self._first_rows.append(self._first_rows[-1] + len(analysis.tensors))
             self._first_subgraphs.append(self._first_subgraphs[-1] + len(index.subgraphs))
-        targets = [target for analysis in self.analyses for target in analysis.targets]
-        self.layout = Layout(targets, len(self.tap_rows), not options.minmax_only)
+        rows = [row for analysis in self.analyses for row in analysis.layouts]
+        self.layout = Layout(rows, len(self.tap_rows), not options.minmax_only)
         self.constants: dict[Program, Any] = {}
         """What observers have worked out once from each program's constants."""
         self.probe: Floats | None = None

@@ -19,12 +19,12 @@ from calib.exec.match import probe
 from calib.exec.plan.schedule import Taps
 from calib.exec.run.executor import Executor
 from calib.exec.run.program import Program
-from calib.exec.stats.accumulator import Finished, digest
+from calib.exec.stats.accumulator import Finished, digest, input_shapes
 from calib.exec.stats.observers import Recording
 
 BATCH_SECONDS = 0.3
 BATCH_BYTES = 8 << 20
-"""Of its samples, which a batch holds until it ends."""
+"""Of its samples and their moments, which a batch holds until it ends."""
 MAX_BATCH = 32
 
 
@@ -150,9 +150,8 @@ class _Crew:
                 return batch
             done.append(sample._replace(load=feed.copy))
         each = (time.perf_counter() - started) / len(group)
-        self._size = max(
-            1, min(int(BATCH_SECONDS / each), BATCH_BYTES // max(weight(feed), 1), 4 * len(group), MAX_BATCH)
-        )
+        held = max(weight(feed), batch.recording.sample.moments.nbytes, 1)
+        self._size = max(1, min(int(BATCH_SECONDS / each), BATCH_BYTES // held, 4 * len(group), MAX_BATCH))
         return batch
 
     def deliver(self, batch: Batch) -> Iterator[Batch]:
@@ -170,8 +169,8 @@ class _Crew:
         with self._within_budget(*executor.plan.bind(0, executor.pipeline.feed_for(0, whole))):
             outputs = executor.run(sample.position, whole, {}, recording)
         batch.carried = executor.state.following(outputs)
-        nonfinite = int(recording.first_nonfinite[0])
-        finished = Finished(sample.position, sample.name, sample.padding, digest(feed), nonfinite, recording.sample)
+        shapes = input_shapes(whole)
+        finished = Finished(sample.position, sample.name, sample.padding, digest(feed), recording.sample, shapes)
         batch.samples.append(finished)
 
     @contextmanager

@@ -25,7 +25,12 @@ def compiled(function: Function, **options: Any) -> Function:
     return cast(Function, dispatcher)
 
 
-def inlined(function: Function) -> Function:
+def inlined(function: Function, **options: Any) -> Function:
     """A function that only kernels call."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options |= {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", _nrt=False, **options)(function))
+
+
+def reordering(function: Function) -> Function:
+    """An inlined function whose sums the compiler may reorder, without which it cannot vectorize them."""
+    return inlined(function, fastmath={"reassoc", "contract", "nnan", "nsz"})

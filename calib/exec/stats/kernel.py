@@ -11,8 +11,9 @@ import numpy as np
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from calib.core import moments as core_moments
 from calib.core.catalog import MASK_FLOOR
-from calib.exec.stats.compiling import compiled, inlined
+from calib.exec.stats.compiling import compiled, inlined, reordering
 
 Array = NDArray[Any]
 Pointer = Any
@@ -27,8 +28,9 @@ BLOCK = 256
 DIRECT_LIMIT = 1 << 10
 """Below this many elements, emptying the lanes costs more than it saves."""
 
-# The columns of a table of views.
-ROW, AXIS, CHANNEL_START, CHANNEL_COUNT, MASKED = range(5)
+# The columns of `Layout.views` and of `Layout.scans`.
+ROW, MASKED = range(2)
+AXIS, CHANNELS, SLOT = range(3)
 LAST_AXIS = -128
 """In place of an axis: cut the flat array into rows, whatever its shape."""
 
@@ -37,6 +39,7 @@ _INF = 0x7F800000
 _FLOOR_KEY = int(np.float32(MASK_FLOOR).view(np.int32)) ^ 0x7FFFFFFF
 _LARGEST = float(np.finfo(np.float32).max)
 i32, u64 = np.int32, np.uint64
+_pool = inlined(core_moments.pool)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -108,22 +111,76 @@ def _span_and_count(bits: Pointer, halves: Pointer, size: int, stop: Any, lanes:
 
 
 @inlined
-def _channel_spans(bits: Pointer, size: int, inner: int, first: int, count: int, step: int, keys: Array) -> None:
-    """The keys of `count` channels from `first` on, where the channels repeat every `step` elements."""
-    least, greatest = keys[0], keys[1]
+def _clamp(value: float, low: float, high: float) -> float:
+    value = low if value < low else value
+    return high if value > high else value
+
+
+@inlined
+def _add_to_slot(
+    extremes: Array,
+    moments: Array,
+    slot: Any,
+    least: float,
+    greatest: float,
+    count: float,
+    mean: float,
+    variance: float,
+) -> None:
+    """Adding 0 turns -0 into +0."""
+    extremes[0, slot] = least + 0.0 if least < extremes[0, slot] else extremes[0, slot]
+    extremes[1, slot] = greatest + 0.0 if greatest > extremes[1, slot] else extremes[1, slot]
+    pooled = _pool(moments[0, slot], moments[1, slot], moments[2, slot], count, mean, variance)
+    moments[0, slot], moments[1, slot], moments[2, slot] = pooled
+
+
+@reordering
+def _channel_sums(
+    data: int,
+    size: int,
+    inner: int,
+    first: int,
+    count: int,
+    step: int,
+    low: float,
+    high: float,
+    keys: Array,
+    sums: Array,
+) -> None:
+    """Summarize `count` channels of finite float32 from `first` on, where the channels repeat every `step` elements.
+
+    `keys` gets each one's extreme keys. `sums` gets its first value, and the sums of the differences from that and of
+    their squares: sums of the values themselves would lose the variance when the mean dwarfs it.
+    """
+    bits, singles = _pointer(data, i32), _pointer(data, np.float32)
+    least, greatest, origins, totals, squares = keys[0], keys[1], sums[0], sums[1], sums[2]
     for channel in range(count):
         least[channel], greatest[channel] = 0x7FFFFFFF, -0x80000000
+        origins[channel] = _clamp(np.float64(singles[(first + channel) * inner]), low, high)
+        totals[channel] = squares[channel] = 0.0
     for start in range(first * inner, size, step):
         if inner == 1:
             for channel in range(count):
-                key, low, high = _key(bits[u64(start + channel)]), least[channel], greatest[channel]
-                least[channel] = key if key < low else low
-                greatest[channel] = key if key > high else high
+                key, below, above = _key(bits[u64(start + channel)]), least[channel], greatest[channel]
+                least[channel] = key if key < below else below
+                greatest[channel] = key if key > above else above
+            for channel in range(count):
+                difference = _clamp(np.float64(singles[u64(start + channel)]), low, high) - origins[channel]
+                totals[channel] += difference
+                squares[channel] += difference * difference
         else:
             for channel in range(count):
-                low, high = _span(bits, start + channel * inner, start + (channel + 1) * inner)
-                least[channel] = low if low < least[channel] else least[channel]
-                greatest[channel] = high if high > greatest[channel] else greatest[channel]
+                run = start + channel * inner
+                below, above = _span(bits, run, run + inner)
+                least[channel] = below if below < least[channel] else least[channel]
+                greatest[channel] = above if above > greatest[channel] else greatest[channel]
+                origin, total, square = origins[channel], 0.0, 0.0
+                for i in range(u64(run), u64(run + inner)):
+                    difference = _clamp(np.float64(singles[i]), low, high) - origin
+                    total += difference
+                    square += difference * difference
+                totals[channel] += total
+                squares[channel] += square
 
 
 @inlined
@@ -188,16 +245,21 @@ def reduce(
     binned: bool,
     first_view: Array,
     views: Array,
-    bounds: Array,
+    view_bounds: Array,
+    first_scan: Array,
+    scans: Array,
+    scan_bounds: Array,
     sample: Array,
     first_nonfinite: Array,
     counts: Array,
-    channels: Array,
+    channel_extremes: Array,
+    moments: Array,
     table: Array,
     owners: Array,
     pool: Array,
     lanes: Array,
     keys: Array,
+    sums: Array,
 ) -> int:
     """Add arrays to a tally from `start` on, and give how far it got: it stops when the pool may run out.
 
@@ -228,10 +290,8 @@ def reduce(
             least, finite = _above(bits, size, least)
 
         for view in range(first_view[tap], first_view[tap + 1]):
-            row, low, high = views[view, ROW], bounds[view, 0], bounds[view, 1]
-            offset, count = views[view, CHANNEL_START], views[view, CHANNEL_COUNT]
-            inner = _inner_size(dims, rank, size, views[view, AXIS], count)
-            if no_nan and greatest < _INF and (finite == size or (finite and not inner and low == -np.inf)):
+            row, low, high = views[view, ROW], view_bounds[view, 0], view_bounds[view, 1]
+            if no_nan and greatest < _INF and (finite == size or (finite and low == -np.inf)):
                 counts[row, 0] += finite
                 counts[row, 2] += u64(size) - finite
                 if finite < size and first_nonfinite[0] < 0 and not views[view, MASKED]:
@@ -243,13 +303,6 @@ def reduce(
                     unmasked = _value(key, low, high) if key != _INF else MASK_FLOOR
                 if unmasked > MASK_FLOOR and not unmasked >= sample[row, 2]:
                     sample[row, 2] = unmasked + 0.0
-                for first in range(0, count if inner else 0, keys.shape[1]):
-                    some = count - first if count - first < keys.shape[1] else keys.shape[1]
-                    _channel_spans(bits, size, inner, first, some, count * inner, keys)
-                    for c in range(some):
-                        _widen(
-                            channels, offset + first + c, _value(keys[0, c], low, high), _value(keys[1, c], low, high)
-                        )
                 continue
             for i in range(size):
                 value = doubles[i] if wide else np.float64(singles[i])
@@ -259,12 +312,36 @@ def reduce(
                     _widen(sample, row, value, value)
                     if value > MASK_FLOOR and not value >= sample[row, 2]:
                         sample[row, 2] = value + 0.0
-                    if inner:
-                        _widen(channels, offset + i // inner % count, value, value)
                 else:
                     counts[row, 1 if value != value else 2] += u64(1)
                     if first_nonfinite[0] < 0 and not (views[view, MASKED] and value < 0):
                         first_nonfinite[0] = row
+
+        for scan in range(first_scan[tap], first_scan[tap + 1]):
+            count, slot, low, high = (
+                scans[scan, CHANNELS],
+                scans[scan, SLOT],
+                scan_bounds[scan, 0],
+                scan_bounds[scan, 1],
+            )
+            inner = _inner_size(dims, rank, size, scans[scan, AXIS], count)
+            if inner and no_nan and greatest < _INF and finite == size:
+                each = np.float64(size // count)
+                for first in range(0, count, keys.shape[1]):
+                    some = count - first if count - first < keys.shape[1] else keys.shape[1]
+                    _channel_sums(data, size, inner, first, some, count * inner, low, high, keys, sums)
+                    for c in range(some):
+                        shift = sums[1, c] / each
+                        variance = _clamp(sums[2, c] / each - shift * shift, 0.0, np.inf)
+                        below, above = _value(keys[0, c], low, high), _value(keys[1, c], low, high)
+                        at = u64(slot + first + c)
+                        _add_to_slot(channel_extremes, moments, at, below, above, each, sums[0, c] + shift, variance)
+            elif inner:
+                for i in range(size):
+                    value = _clamp(doubles[i] if wide else np.float64(singles[i]), low, high)
+                    if value - value == 0:
+                        at = u64(slot + i // inner % count)
+                        _add_to_slot(channel_extremes, moments, at, value, value, 1.0, value, 0.0)
 
         # Inf keeps its own bins, since a clamped view of it is finite.
         if binned and no_nan:
@@ -281,6 +358,21 @@ def reduce(
                 if value == value:
                     _count(table, owners, pool, tap, np.uint16(np.float32(value).view(np.uint32) >> 16))
     return len(objects)
+
+
+@compiled
+def move_moments(links: Array, slots: Array, channels: Array) -> None:
+    """Pool the (3, slots) moments of one sample into the (3, channels) of all tensors, and leave zeros."""
+    for link in range(len(links)):
+        for i in range(u64(links[link, 2])):
+            slot, at = u64(links[link, 0]) + i, u64(links[link, 1]) + i
+            pooled = _pool(
+                channels[0, at], channels[1, at], channels[2, at], slots[0, slot], slots[1, slot], slots[2, slot]
+            )
+            channels[0, at], channels[1, at], channels[2, at] = pooled
+    for moment in range(3):
+        for column in range(u64(slots.shape[1])):
+            slots[moment, column] = 0.0
 
 
 @compiled

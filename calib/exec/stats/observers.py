@@ -12,7 +12,7 @@ from calib.core.hook import Hook
 from calib.exec.plan.cache import Plan
 from calib.exec.plan.schedule import Taps
 from calib.exec.run.program import Observer, Program
-from calib.exec.stats.tally import Tally
+from calib.exec.stats.tally import SampleTally, Tally
 
 
 class Constants(NamedTuple):
@@ -22,7 +22,6 @@ class Constants(NamedTuple):
     sample: Floats
     counts: NDArray[np.uint64]
     histograms: list[Histogram]
-    channels: list[Floats]
 
 
 class Recording:
@@ -31,27 +30,29 @@ class Recording:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.tally = plan, Tally(plan.layout)
         self.executions: Counter[Program] = Counter()
-        self.begin_sample()
+        self.spare_moments: list[Floats] = []
+        """Zeroed arrays that earlier samples are done with. New ones would cost a page fault every few channels."""
 
     def begin_sample(self) -> None:
-        """Start a new `sample`, with each tensor's min, max and unmasked min, and a new `first_nonfinite`."""
-        self.sample = np.full((len(self.plan.layout.targets), 3), np.nan)
-        self.first_nonfinite = np.full(1, -1)
+        """Start a new `sample`."""
+        layout = self.plan.layout
+        moments = self.spare_moments.pop() if self.spare_moments else np.zeros((3, layout.slots))
+        self.sample = SampleTally(np.full((len(layout.rows), 3), np.nan), np.full(1, -1), moments)
 
     def enter(self, program: Program) -> None:
         self.executions[program] += 1
         constants = constant_statistics(self.plan, program)
         if len(constants.rows):
-            self.sample[constants.rows] = constants.sample
+            self.sample.extremes[constants.rows] = constants.sample
 
     def observe(self, taps: Taps, values: Sequence[Any]) -> None:
         if taps.plain:
-            self.tally.add(taps.numbers, values, False, self.sample, self.first_nonfinite)
+            self.tally.add(taps.numbers, values, False, self.sample)
             return
         for position, array in tapped_arrays(taps, values):
             wide = array.itemsize == 8
             array = np.ascontiguousarray(array, np.float64 if wide else np.float32)
-            self.tally.add(taps.numbers[position : position + 1], [array], wide, self.sample, self.first_nonfinite)
+            self.tally.add(taps.numbers[position : position + 1], [array], wide, self.sample)
 
 
 class Showing:
@@ -96,12 +97,13 @@ def constant_statistics(plan: Plan, program: Program) -> Constants:
 
 def _reduce_constants(plan: Plan, program: Program) -> Constants:
     recording, rows = Recording(plan), []
+    recording.begin_sample()
     for taps, values in program.constant_values():
         recording.observe(taps, values)
         rows += [row for tap in taps.numbers for row in plan.tap_rows[tap]]
     tally = recording.tally
-    histograms, channels = [tally.histogram(row) for row in rows], [tally.channel_ranges(row) for row in rows]
-    return Constants(np.array(rows, np.int64), recording.sample[rows], tally.counts[rows], histograms, channels)
+    histograms = [tally.histogram(row) for row in rows]
+    return Constants(np.array(rows, np.int64), recording.sample.extremes[rows], tally.counts[rows], histograms)
 
 
 def tapped_arrays(taps: Taps, values: Sequence[Any]) -> Iterator[tuple[int, NDArray[Any]]]:

@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calib.core import histogram
 from calib.core.histogram import Floats, Histogram
-from calib.exec.plan.layout import Layout, Source
+from calib.exec.plan.layout import Layout, TapView
 from calib.exec.stats import kernel
 from calib.exec.stats.kernel import PAGE, PAGES
 
@@ -19,12 +19,25 @@ _PAGE_ORDER = _ALL_BINS[:, 0] // PAGE
 _NEGATIVE_ZERO, _ZERO = 0x7FFF, 0x8000
 _FINITE = np.array([0x0080, 0xFF80])
 _LARGEST = float(np.finfo(np.float32).max)
+_NO_EXTREMES = np.array([[np.inf], [-np.inf]])
+
+
+class SampleTally(NamedTuple):
+    """What the kernel keeps apart for each sample."""
+
+    extremes: Floats
+    """(tensors, 3): min, max and unmasked min."""
+    first_nonfinite: NDArray[np.int64]
+    """One element: the first row that was not finite, or -1."""
+    moments: Floats
+    """(3, slots): count, mean and variance. Their rounding depends on the order in which samples are pooled."""
 
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.lanes = np.zeros(PAGES * PAGE * kernel.LANES, np.uint32)
         self.keys = np.empty((2, 4096), np.int32)
+        self.sums = np.empty((3, 4096), np.float64)
 
 
 _scratch = _Scratch()
@@ -35,26 +48,23 @@ class Tally:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.counts = np.zeros((len(layout.targets), 3), np.uint64)
-        self.channels = np.full((layout.channel_starts[-1], 2), np.nan)
+        self.counts = np.zeros((len(layout.rows), 3), np.uint64)
+        self._extremes = np.repeat(_NO_EXTREMES, layout.slots, axis=1)
         self._table = np.zeros(layout.taps * PAGES * layout.binned, np.uint32)
         self._owners = np.zeros(1, np.int64)
         self._pool = np.zeros(PAGE, np.uint64)
 
-    def add(
-        self, taps: NDArray[np.int64], arrays: Sequence[Any], wide: bool, sample: Floats, nonfinite: NDArray[np.int64]
-    ) -> None:
-        """Count one array for each tap. They must be C-contiguous, and float64 if `wide` or else float32.
-
-        `sample` has each row's min, max and unmasked min, and `nonfinite[0]` the first row that was not finite.
-        """
+    def add(self, taps: NDArray[np.int64], arrays: Sequence[Any], wide: bool, sample: SampleTally) -> None:
+        """Count one array for each tap. They must be C-contiguous, and float64 if `wide` or else float32."""
         layout, done = self.layout, 0
         objects = np.fromiter(map(id, arrays), np.int64, len(taps))
         while True:
             done = kernel.reduce(
                 *(objects, taps, done, id(np.ndarray), wide, layout.binned),
-                *(layout.first_view, layout.views, layout.bounds, sample, nonfinite),
-                *(self.counts, self.channels, self._table, self._owners, self._pool, _scratch.lanes, _scratch.keys),
+                *(layout.first_view, layout.views, layout.view_bounds),
+                *(layout.first_scan, layout.scans, layout.scan_bounds),
+                *(sample.extremes, sample.first_nonfinite, self.counts, self._extremes, sample.moments),
+                *(self._table, self._owners, self._pool, _scratch.lanes, _scratch.keys, _scratch.sums),
             )
             if done == len(taps):
                 return
@@ -63,37 +73,43 @@ class Tally:
     def absorb(self, other: "Tally") -> None:
         """Take over another tally's contents, which leaves it empty and ready for use."""
         self.counts += other.counts
-        np.fmin(self.channels[:, 0], other.channels[:, 0], out=self.channels[:, 0])
-        np.fmax(self.channels[:, 1], other.channels[:, 1], out=self.channels[:, 1])
+        np.minimum(self._extremes[0], other._extremes[0], out=self._extremes[0])
+        np.maximum(self._extremes[1], other._extremes[1], out=self._extremes[1])
         other.counts.fill(0)
-        other.channels.fill(np.nan)
+        other._extremes[:] = _NO_EXTREMES
         if self.layout.binned:
             self._reserve(int(other._owners[0]))
             kernel.move_pages(other._owners, other._pool, self._table, self._owners, self._pool)
 
-    def channel_ranges(self, row: int) -> Floats:
-        """(channels, 2) for one tensor."""
-        return self.channels[self.layout.channel_starts[row] : self.layout.channel_starts[row + 1]].copy()
+    def channel_ranges(self) -> Floats:
+        """(channels, 2) for the channels of all tensors: min and max, NaN where there was no value."""
+        ranges = np.full((2, self.layout.channel_starts[-1]), np.nan)
+        seen = np.where(np.isfinite(self._extremes), self._extremes, np.nan)
+        for slot, channel, count in self.layout.links.tolist():
+            (lows, highs), part = ranges[:, channel : channel + count], seen[:, slot : slot + count]
+            np.fmin(lows, part[0], out=lows)
+            np.fmax(highs, part[1], out=highs)
+        return np.ascontiguousarray(ranges.T)
 
     def histogram(self, row: int) -> Histogram:
         """Of one tensor's finite values."""
         if not self.layout.binned or not self.counts[row, 0]:
             return histogram.EMPTY
-        parts = [self._clamped(source) for source in self.layout.targets[row].sources]
+        parts = [self._clamped(view) for view in self.layout.rows[row].views]
         return parts[0] if len(parts) == 1 else histogram.add(parts)
 
-    def _clamped(self, source: Source) -> Histogram:
-        pages = self._table[source.tap * PAGES : (source.tap + 1) * PAGES][_PAGE_ORDER]
+    def _clamped(self, view: TapView) -> Histogram:
+        pages = self._table[view.tap * PAGES : (view.tap + 1) * PAGES][_PAGE_ORDER]
         used = np.flatnonzero(pages)
         counts = self._pool.reshape(-1, PAGE)[pages[used]]
         negative = np.searchsorted(used, PAGES // 2)
         counts[:negative] = counts[:negative, ::-1]
         filled = np.flatnonzero(counts)
         ranks = used[filled // PAGE] * PAGE + filled % PAGE
-        if source.low > -np.inf:
-            np.maximum(ranks, _rank(source.low), out=ranks)
-        if source.high < np.inf:
-            np.minimum(ranks, _rank(source.high), out=ranks)
+        if view.low > -np.inf:
+            np.maximum(ranks, _rank(view.low), out=ranks)
+        if view.high < np.inf:
+            np.minimum(ranks, _rank(view.high), out=ranks)
         ranks[ranks == _NEGATIVE_ZERO] = _ZERO
         start, stop = np.searchsorted(ranks, _FINITE)
         if start == stop:
