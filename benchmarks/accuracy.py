@@ -1,137 +1,113 @@
-"""Compare the accuracy of calib's INT8 models with that of ONNX Runtime's and NNCF's.
+"""Compare the accuracy, size and latency of calib's models with those of ONNX Runtime's and NNCF's.
 
-Models and scores stay in benchmarks/.cache/accuracy. Peers run once; calib runs again unless `--keep` is given.
-`--latency` times the models that an earlier run left, and `--duration` times quantizing. Both need a quiet machine.
+Files and scores are cached, so a second run repeats only calib, and only if its source has changed.
+Latency is measured anew in each run. calib's "CPU s to make" leave out the recording, except for calib-direct.
 """
 
 import argparse
-import json
-import multiprocessing
-import subprocess
 import sys
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import mean, median
-from typing import Any
+from statistics import mean
+from typing import NamedTuple
 
-import accuracy_scores as scores
+import latency
 import tables
 import zoo
-from accuracy_quantizers import OURS, PEERS, preprocess
-from accuracy_scores import CACHE
-
-MODELS = ("resnet50", "minilm", "det", "distilgpt2")
-COMMAND = Path(sys.executable).with_name("calib")
-Result = dict[str, Any]
+from accuracy_results import OURS, Result, Trial, of_calib, of_float, of_peer
+from catalogue import DEVELOPMENT, HELD_OUT, MODELS
+from peers import PEERS
 
 
-def result(name: str, quantizer: str, subset: int, again: bool = False) -> Result:
-    """The scores from one calibration subset. A peer is given `quant_pre_process` if that helps on the first."""
-    if quantizer in OURS:
-        return _cached(name, quantizer, subset, False, again)
-    first = max((_cached(name, quantizer, 0, prepared) for prepared in (False, True)), key=_sqnr)
-    return first if "error" in first else _cached(name, quantizer, subset, first["prepared"])
+class Suite(NamedTuple):
+    """The models and quantizers that answer one question."""
+
+    models: Sequence[str]
+    quantizers: Sequence[str]
+    runtime: str = "onnxruntime"
 
 
-def _sqnr(found: Result) -> float:
-    return float(found.get("sqnr", "-inf"))
+INT8 = ("ort-minmax-all", "ort-minmax-weighted", "ort-percentile-weighted", "ort-dynamic", "nncf")
+INT8 += ("calib", "calib-uint8", "calib-data")
+SUITES = {
+    "int8": Suite(list(DEVELOPMENT), INT8),
+    "held-out": Suite(list(HELD_OUT)[:3], INT8),
+    "int4": Suite(("smollm2", "pythia"), ("ort-int4", "nncf-int4", "calib-int4", "calib-int4-data")),
+    "qnn": Suite(("mobilenetv3-small", "resnet18", "minilm"), ("calib-qnn", "calib-qnn-data", "calib-qnn-uint16")),
+    "openvino": Suite(("efficientnet-b0", "resnet18"), ("nncf", "calib-openvino"), "openvino"),
+}
+PERCENTILE_MODELS = ("mobilenetv3-small", "resnet18", "efficientnet-b0", "resnet50", "minilm", "cls", "yolov8n")
+"""On larger ones ONNX Runtime's histograms take many minutes, so they run only if `--quantizers` names them."""
+DECIMALS = {"cosine": 4, "KL": 3, "text-pixel IoU": 3, "confidence error": 3, "perplexity": 2, "top-1, %": 2}
 
 
-def _cached(name: str, quantizer: str, subset: int, prepared: bool, again: bool = False) -> Result:
-    path = CACHE / f"{name}-{quantizer}-{subset}{'-prepared' * prepared}.json"
-    if again or not path.exists():
-        scores.feeds(name, "calibration", subset)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found = pool.submit(_run, name, quantizer, subset, prepared, path.with_suffix(".onnx")).result()
-        path.write_text(json.dumps(found))
-    return dict(json.loads(path.read_text()))
+def result(trials: list[Trial], quantizer: str, skip: str | None = None) -> Result:
+    """The mean over calibration subsets, with the first one's file."""
+    found = [of_calib(trial, quantizer, skip) if quantizer in OURS else of_peer(trial, quantizer) for trial in trials]
+    for each in found:
+        if each.error:
+            print(f"{quantizer} on {trials[0].name}: {each.error[:300]}", file=sys.stderr)
+            return each
+    return Result(found[0].file, {key: mean(each.figures[key] for each in found) for key in found[0].figures})
 
 
-def _run(name: str, quantizer: str, subset: int, prepared: bool, out: Path) -> Result:
-    model = CACHE / f"{name}-prepared.onnx" if prepared else zoo.model(name)
-    try:
-        if not model.exists():
-            preprocess(zoo.model(name), model)
-        (PEERS | OURS)[quantizer](model, scores.feeds(name, "calibration", subset), out)
-        found = scores.score(name, out)
-    except Exception as error:
-        if quantizer in OURS:
-            raise
-        return {"error": f"{type(error).__name__}: {error}"}
-    if subset:
-        out.unlink()
-    return found | {"prepared": prepared, "file": out.name}
+def report(name: str, results: dict[str, Result], runtime: str | None) -> None:
+    """Print one model's table. With a `runtime`, time all of its files there."""
+    results = {"float": of_float(name)} | results
+    figures = {title: dict(found.figures) for title, found in results.items() if not found.error}
+    if runtime:
+        files, feeds = [results[title].file for title in figures], zoo.samples(name, 8, "evaluation")
+        for row, ratio in zip(figures.values(), latency.ratios(files, feeds, runtime), strict=True):
+            row["time / float"] = ratio
+    columns = list(max(figures.values(), key=len))
+
+    def cell(title: str, column: str) -> str:
+        if title not in figures:
+            return "fails" if column == columns[0] else ""
+        decimals = 2 if column == "time / float" else DECIMALS.get(column.removeprefix("code "), 1)
+        value = figures[title].get(column, float("inf"))
+        return "" if value == float("inf") else f"{value:.{decimals}f}"
+
+    tables.table(name, ["", *columns], ([title, *(cell(title, column) for column in columns)] for title in results))
 
 
-def accuracy(names: list[str], quantizers: list[str], subsets: int, keep: bool) -> None:
-    for name in names:
-        rows = []
-        for quantizer in quantizers:
-            results = [result(name, quantizer, subset, not keep) for subset in range(subsets)]
-            if any("error" in found for found in results):
-                rows.append([quantizer, "fails", "", "", ""])
-                continue
-            sqnr, task, coverage = (mean(found[key] for found in results) for key in ("sqnr", "task", "coverage"))
-            each = " / ".join(f"{found['sqnr']:.1f}" for found in results)
-            rows.append([quantizer, f"{sqnr:.1f}", each, f"{task:.4g}", f"{coverage:.0%}"])
-        header = ["Quantizer", "SQNR, dB", "each subset", scores.task_title(name), "weights in 8 bits"]
-        tables.table(f"{name} (float: {scores.float_task(name):.4g})", header, rows)
+def without_each_pass(trials: list[Trial], recipe: str, passes: Sequence[str]) -> dict[str, Result]:
+    """A recipe's result, and its result with each pass switched off in turn."""
+    from calib.quant.pipeline import OPTIONAL
+
+    skipped = {f"without {name}": result(trials, recipe, name) for name in passes or OPTIONAL}
+    return {recipe: result(trials, recipe)} | skipped
 
 
-def latency(names: list[str], subsets: int, threads: int) -> None:
-    rows = []
-    for name in names:
-        best = max(PEERS, key=lambda peer: mean(_sqnr(result(name, peer, subset)) for subset in range(subsets)))
-        files = [zoo.model(name), *(CACHE / result(name, quantizer, 0)["file"] for quantizer in (best, *OURS))]
-        sessions = [scores.session(file, threads) for file in files]
-        seconds: list[list[float]] = [[] for _ in sessions]
-        for feed in scores.feeds(name, "evaluation"):
-            for session, taken in zip(sessions, seconds, strict=True):
-                session.run(None, feed)
-                start = time.perf_counter()
-                session.run(None, feed)
-                taken.append(time.perf_counter() - start)
-        plain, peer, *ours = (1000 * median(taken) for taken in seconds)
-        rows.append([name, f"{plain:.1f}", f"{peer:.1f} ({best})", *(f"{ms:.1f} ({ms / peer:.2f}x)" for ms in ours)])
-    tables.table(f"Milliseconds a sample, {threads} thread(s)", ["Model", "Float", "Most accurate peer", *OURS], rows)
-
-
-def duration(names: list[str]) -> None:
-    """Of the whole command, imports included."""
-    rows = []
-    for name in names:
-        model, data = zoo.model(name), CACHE / f"{name}-calibration-0.npz"
-        scores.feeds(name, "calibration")
-        with tempfile.TemporaryDirectory() as folder:
-            quantize = ["quantize", model, "stats.h5", "-o", "int8.onnx"]
-            seconds = []
-            for arguments in (["record", model, data, "-o", "stats.h5"], quantize, [*quantize, "--data", data]):
-                start = time.perf_counter()
-                subprocess.run([COMMAND, *arguments], cwd=folder, check=True, stdout=subprocess.DEVNULL)
-                seconds.append(f"{time.perf_counter() - start:.1f}")
-        rows.append([name, *seconds])
-    tables.table(f"Seconds, with {scores.SAMPLES} samples", ["Model", "record", "quantize", "quantize --data"], rows)
+def fill_cache(name: str, data: Path | None) -> None:
+    zoo.model(name)
+    for pool in MODELS[name].cached:
+        zoo.sample_file(name, pool, data)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=zoo.MODELS, default=MODELS)
-    parser.add_argument("--quantizers", nargs="+", choices=PEERS | OURS, default=list(PEERS | OURS))
-    parser.add_argument("--subsets", type=int, default=3)
-    parser.add_argument("--keep", action="store_true", help="reuse calib's earlier results too")
-    parser.add_argument("--latency", action="store_true")
-    parser.add_argument("--duration", action="store_true")
-    parser.add_argument("--threads", type=int, default=1, help="for --latency")
+    parser.add_argument("--suite", choices=SUITES, default="int8", help="sets the default models and quantizers")
+    parser.add_argument("--models", nargs="+", choices=MODELS)
+    parser.add_argument("--quantizers", nargs="+", choices=[*PEERS, *OURS])
+    parser.add_argument("--without", nargs="*", metavar="PASS", help="switch off these passes in turn, or all in turn")
+    parser.add_argument("--subsets", type=int, default=1, help="average over this many calibration sets")
+    parser.add_argument("--no-latency", action="store_true")
+    zoo.add_data_argument(parser)
     arguments = parser.parse_args()
-    if arguments.latency:
-        latency(arguments.models, arguments.subsets, arguments.threads)
-    elif arguments.duration:
-        duration(arguments.models)
-    else:
-        accuracy(arguments.models, arguments.quantizers, arguments.subsets, arguments.keep)
-    tables.hardware("onnxruntime", "nncf")
+
+    suite = SUITES[arguments.suite]
+    runtime = None if arguments.no_latency else suite.runtime
+    for name in arguments.models or suite.models:
+        fill_cache(name, arguments.data)
+        trials = [Trial(name, subset, arguments.data) for subset in range(arguments.subsets)]
+        affordable = [each for each in suite.quantizers if "percentile" not in each or name in PERCENTILE_MODELS]
+        if arguments.without is None:
+            report(name, {each: result(trials, each) for each in arguments.quantizers or affordable}, runtime)
+            continue
+        for recipe in [each for each in arguments.quantizers or affordable if each in OURS]:
+            report(name, without_each_pass(trials, recipe, arguments.without), runtime)
+    tables.hardware("onnxruntime", "nncf", "openvino")
 
 
 if __name__ == "__main__":

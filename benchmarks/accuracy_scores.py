@@ -1,115 +1,139 @@
 """Score a quantized benchmark model against its float original, with NumPy and ONNX Runtime alone."""
 
 from collections import defaultdict
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from difflib import SequenceMatcher
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 import zoo
+from catalogue import DETECTED, MODELS
 from corpus import Pool
-from numpy.typing import NDArray
+from labelled import Feed
+from numpy.typing import ArrayLike, NDArray
 
 CACHE = zoo.CACHE / "accuracy"
-SAMPLES = 32
-"""In each calibration subset, and in the evaluation set."""
-WEIGHTED = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+Array = NDArray[Any]
+Figures = dict[str, ArrayLike]
+"""One sample's values for each figure. A figure is the mean of its values over all samples."""
 
 
-def feeds(name: str, pool: Pool, subset: int = 0) -> list[zoo.Feed]:
-    """One subset of a pool's samples."""
-    path = CACHE / f"{name}-{pool}-{subset}.npz"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        drawn = zoo.samples(name, SAMPLES, pool, subset)
-        np.savez(path, **{key: np.concatenate([feed[key] for feed in drawn]) for key in drawn[0]})
-    arrays = dict(np.load(path))
-    return [{key: array[row : row + 1] for key, array in arrays.items()} for row in range(SAMPLES)]
-
-
-def session(model: Path, threads: int = 1) -> onnxruntime.InferenceSession:
+def session(model: Path) -> onnxruntime.InferenceSession:
+    """A default session on one thread."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def score(name: str, model: Path) -> dict[str, float]:
-    """Centred SQNR in dB, the task's own figure, and the share of weights that is really quantized."""
+    """The SQNR and the task's own figures. A language model has them for Python source too."""
     running = session(model)
-    signal = noise = 0.0
-    tasks = []
-    for feed, reference in zip(feeds(name, "evaluation"), _references(name), strict=True):
-        actual = _output(name, running, feed)
-        signal += _centred_energy(reference)
-        noise += _centred_energy(actual - reference)
-        tasks.append(_task(name, feed, reference, actual))
-    return {"sqnr": float(10 * np.log10(signal / noise)), "task": _average(name, tasks), "coverage": coverage(model)}
+    found = _score(name, running, "evaluation")
+    if "code" in MODELS[name].cached:
+        found |= {f"code {title}": value for title, value in _score(name, running, "code").items()}
+    return found
 
 
-def float_task(name: str) -> float:
-    """The task's figure for the float model itself."""
-    pairs = zip(feeds(name, "evaluation"), _references(name), strict=True)
-    return _average(name, [_task(name, feed, reference, reference) for feed, reference in pairs])
+def _score(name: str, running: onnxruntime.InferenceSession, pool: Pool) -> dict[str, float]:
+    """SQNR centres the signal along the last axis. It does not centre the noise, so a bias counts in full.
+
+    Adding one number to all of a row's logits changes no probability, so logits get a second SQNR that forgives that.
+    """
+    feeds, labels = zoo.samples(name, pool=pool), zoo.labels(name)
+    signal = noise = shift = 0.0
+    values = defaultdict(list)
+    for number, (feed, wanted) in enumerate(zip(feeds, _references(name, pool), strict=True)):
+        actual = _output(running, feed)
+        signal += np.square(wanted - wanted.mean(-1, keepdims=True)).sum(dtype=np.float64)
+        error = actual - wanted
+        noise += np.square(error).sum(dtype=np.float64)
+        shift += np.square(error.mean(-1, np.float64)).sum() * error.shape[-1]
+        if labels is not None:
+            values["top-1, %"].append([100 * (actual.argmax() == labels[number])])
+        for title, value in TASKS[MODELS[name].task](feed, wanted, actual).items():
+            values[title].append(np.ravel(value))
+    found = {"SQNR, dB": _decibels(signal, noise)}
+    if MODELS[name].task in ("classes", "transcript", "next token"):
+        found["shift forgiven, dB"] = _decibels(signal, noise - shift)
+    found |= {title: float(np.concatenate(parts).mean(dtype=np.float64)) for title, parts in values.items()}
+    if "surprisal" in found:
+        found["perplexity"] = float(np.exp(found.pop("surprisal")))
+    return found
 
 
-def task_title(name: str) -> str:
-    return {"distilgpt2": "perplexity", "minilm": "cosine", "det": "text-pixel IoU"}.get(name, "top-1 agreement")
+def _decibels(signal: float, noise: float) -> float:
+    return float(10 * np.log10(signal / noise)) if noise else np.inf
 
 
-def coverage(model: Path) -> float:
-    """The share of the weighted layers' weights, by size, that is stored in 8 bits and meets an 8-bit input."""
-    graph = onnx.load(model).graph
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    stored |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    producers = {output: node for node in graph.node for output in node.output}
-    eight_bits = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-    sizes: dict[bool, int] = defaultdict(int)
-    for node in graph.node:
-        if node.op_type not in WEIGHTED:
-            continue
-        weight, source = node.input[1], producers.get(node.input[0])
-        while weight not in stored and weight in producers:
-            if producers[weight].op_type not in ("DequantizeLinear", "QuantizeLinear", "Transpose", "Identity"):
-                break
-            weight = producers[weight].input[0]
-        if weight in stored:
-            met = source and source.op_type == "DequantizeLinear" and stored[source.input[2]].data_type in eight_bits
-            sizes[bool(met) and stored[weight].data_type in eight_bits] += int(np.prod(stored[weight].dims))
-    return sizes[True] / sum(sizes.values())
+def _references(name: str, pool: Pool) -> Iterator[Array]:
+    """The float model's outputs. They are read one at a time, since a language model's take up to a gigabyte."""
 
-
-@lru_cache(1)
-def _references(name: str) -> NDArray[np.float32]:
-    path = CACHE / f"{name}-float.npy"
-    if not path.exists():
+    def write(out: Path) -> None:
         running = session(zoo.model(name))
-        np.save(path, [_output(name, running, feed) for feed in feeds(name, "evaluation")])
-    return np.load(path, mmap_mode="r")
+        np.savez(out, *(_output(running, feed) for feed in zoo.samples(name, pool=pool)))
+
+    with np.load(zoo.cached(CACHE / f"{name}-float-{pool}.npz", write)) as file:
+        yield from file.values()
 
 
-def _output(name: str, running: onnxruntime.InferenceSession, feed: zoo.Feed) -> NDArray[Any]:
-    output = running.run(None, feed)[0]
-    return output[feed["attention_mask"] == 1].mean(0, keepdims=True) if name == "minilm" else output
+def _output(running: onnxruntime.InferenceSession, feed: Feed) -> Array:
+    """The first output of a batch of one. Of an output for each token, the padding is left out."""
+    output: Array = running.run(None, feed)[0]
+    return output[feed["attention_mask"] == 1] if "attention_mask" in feed and output.ndim == 3 else output[0]
 
 
-def _centred_energy(array: NDArray[Any]) -> float:
-    return float(np.square(array - array.mean(-1, keepdims=True)).sum(dtype=np.float64))
+def _classes(feed: Feed, wanted: Array, actual: Array) -> Figures:
+    return {"top-1 agreement, %": 100 * (wanted.argmax(-1) == actual.argmax(-1))}
 
 
-def _task(name: str, feed: zoo.Feed, reference: NDArray[Any], actual: NDArray[Any]) -> float:
-    if name == "distilgpt2":
-        logits = actual[0, :-1] - actual[0, :-1].max(-1, keepdims=True)
-        return float(np.mean(np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), feed["input_ids"][0, 1:]]))
-    if name == "minilm":
-        return float(np.vdot(reference, actual) / np.linalg.norm(reference) / np.linalg.norm(actual))
-    if name == "det":
-        text, found = reference > 0.3, actual > 0.3
-        return float((text & found).sum() / (text | found).sum())
-    return float(np.mean(reference.argmax(-1) == actual.argmax(-1)))
+def _cosine(pool: Callable[[Array], Array], feed: Feed, wanted: Array, actual: Array) -> Figures:
+    one, other = pool(wanted), pool(actual)
+    return {"cosine": one @ other / np.linalg.norm(one) / np.linalg.norm(other)}
 
 
-def _average(name: str, tasks: list[float]) -> float:
-    return float(np.exp(np.mean(tasks)) if name == "distilgpt2" else np.mean(tasks))
+def _text_mask(feed: Feed, wanted: Array, actual: Array) -> Figures:
+    text, found = wanted > 0.3, actual > 0.3  # PP-OCR's own threshold.
+    return {"text-pixel IoU": (text & found).sum() / (text | found).sum()}
+
+
+def _detections(feed: Feed, wanted: Array, actual: Array) -> Figures:
+    """Over the boxes that the float model is confident of. YOLOv8's first four rows are coordinates."""
+    confident = wanted[4:] > DETECTED
+    return {"confidence error": np.abs(actual[4:] - wanted[4:])[confident]}
+
+
+def _transcript(feed: Feed, wanted: Array, actual: Array) -> Figures:
+    """The share of words that the two transcripts have in common."""
+
+    def words(logits: Array) -> list[tuple[int, ...]]:
+        blank, space = 0, 4  # In wav2vec2's vocabulary.
+        letters = [token for token, _ in groupby(logits.argmax(-1).tolist()) if token != blank]
+        return [tuple(word) for is_space, word in groupby(letters, lambda token: token == space) if not is_space]
+
+    one, other = words(wanted), words(actual)
+    kept = sum(block.size for block in SequenceMatcher(None, one, other).get_matching_blocks())
+    return {"words kept, %": 100 * (np.arange(max(len(one), len(other))) < kept)}
+
+
+def _next_token(feed: Feed, wanted: Array, actual: Array) -> Figures:
+    def log_softmax(logits: Array) -> Array:
+        shifted = logits - logits.max(-1, keepdims=True)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+    log_p, log_q, following = log_softmax(wanted), log_softmax(actual), feed["input_ids"][0, 1:]
+    return {"KL": (np.exp(log_p) * (log_p - log_q)).sum(-1), "surprisal": -log_q[np.arange(len(following)), following]}
+
+
+TASKS: dict[str, Callable[[Feed, Array, Array], Figures]] = {
+    "classes": _classes,
+    "sentence embedding": partial(_cosine, lambda tokens: tokens.mean(0)),
+    "image embedding": partial(_cosine, lambda tokens: tokens[0]),
+    "text mask": _text_mask,
+    "detections": _detections,
+    "transcript": _transcript,
+    "next token": _next_token,
+}

@@ -12,7 +12,7 @@ import numpy as np
 import stateful
 import tables
 import zoo
-from accuracy_scores import coverage, session
+from accuracy_scores import session
 from corpus import installed
 
 import calib
@@ -33,6 +33,7 @@ def fashion(out: Path) -> None:
     model, data = MODELS / "fashion.onnx", MODELS / "fashion-samples.npz"
     stats, rows = calib.record(model, data), [["float", accuracy(model)]]
     for title, search in ROWS.items():
+        out.unlink(missing_ok=True)
         calib.quantize(model, stats, out, data=data if search else None)
         rows.append([title, accuracy(out)])
     tables.table(f"Fashion-MNIST, {len(labels):,} test images", ["Model", "Accuracy"], rows)
@@ -43,16 +44,16 @@ def silero(out: Path) -> None:
     model, rows = zoo.silero(), []
     halves = [[window for path in stateful.SPEECH[start::2] for window in stateful.windows(path)] for start in (0, 1)]
     for title, search in ROWS.items():
-        flips, shares = 0, []
+        flips = 0
         for known, unseen in (halves, halves[::-1]):
             stats = calib.record(model, known, carry={"stateN": "state"}, set={"sr": stateful.RATE})
+            out.unlink(missing_ok=True)
             calib.quantize(model, stats, out, data=known if search else None)
             wanted, found = (np.array(stateful.detect(session(each), unseen)) > 0.5 for each in (model, out))
             flips += int(np.sum(wanted != found))
-            shares.append(coverage(out))
         count = sum(map(len, halves))
-        rows.append([title, f"{flips} of {count} ({flips / count:.2%})", f"{min(shares):.1%}"])
-    tables.table("Silero VAD", ["Model", "Decisions flipped", "Weights in 8 bits"], rows)
+        rows.append([title, f"{flips} of {count} ({flips / count:.2%})", f"{out.stat().st_size / 1e6:.2f}"])
+    tables.table("Silero VAD", ["Model", "Decisions flipped", "MB"], rows)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Real photographs and text from Debian packages, each split into two pools that share nothing."""
+"""Real photographs, text and speech from Debian packages, each split into two pools that share nothing."""
 
 import re
 from functools import cache
@@ -7,7 +7,8 @@ from typing import Literal
 
 from PIL import Image
 
-Pool = Literal["calibration", "evaluation"]
+Pool = Literal["calibration", "evaluation", "code"]
+"""Only language models have the last: text of another kind than they were calibrated on."""
 POOLS: tuple[Pool, ...] = ("calibration", "evaluation")
 
 
@@ -41,6 +42,12 @@ def texts(pool: Pool) -> list[str]:
             if len(text) >= 40 and text.isascii() and text.isprintable() and _mostly_letters(text):
                 found.add(text)
     return sorted(found)[POOLS.index(pool) :: 2]
+
+
+def recordings(pool: Pool) -> list[Path]:
+    """Give every other WAV file of three speakers: a novel read aloud, playing cards, and loudspeaker positions."""
+    spoken = installed("/usr/share/pocketsphinx/test/data", "*/*.wav", "pocketsphinx-testdata")
+    return (spoken + installed("/usr/share/sounds/alsa", "*_*.wav", "alsa-utils"))[POOLS.index(pool) :: 2]
 
 
 def _mostly_letters(text: str) -> bool:

@@ -22,7 +22,7 @@ def photo(normalization: Normalization, rng: np.random.Generator, pool: Pool) ->
     side = int(min(source.size) * rng.uniform(0.35, 1))
     left, top = (int(rng.integers(extent - side + 1)) for extent in source.size)
     crop = source.resize((224, 224), Image.Resampling.BICUBIC, (left, top, left + side, top + side))
-    return {"pixel_values": _normalize(np.asarray(crop), normalization)}
+    return {"pixel_values": normalize(np.asarray(crop), normalization)}
 
 
 def page(rng: np.random.Generator, pool: Pool) -> dict[str, NDArray[np.float32]]:
@@ -40,7 +40,7 @@ def page(rng: np.random.Generator, pool: Pool) -> dict[str, NDArray[np.float32]]
             top += int(height * 1.45)
         top += int(rng.integers(10, 70))
     image = image.rotate(rng.uniform(-4, 4), Image.Resampling.BICUBIC, fillcolor=paper)
-    return {"x": _normalize(_scan(image, rng), CENTRED)}
+    return {"x": normalize(_scan(image, rng), CENTRED)}
 
 
 def line(rng: np.random.Generator, pool: Pool) -> dict[str, NDArray[np.float32]]:
@@ -54,7 +54,7 @@ def line(rng: np.random.Generator, pool: Pool) -> dict[str, NDArray[np.float32]]
     image = image.rotate(180 * int(rng.integers(2)))
     width = min(192, math.ceil(48 * image.width / image.height))
     padded = np.zeros((1, 3, 48, 192), np.float32)
-    padded[..., :width] = _normalize(_scan(image.resize((width, 48), Image.Resampling.BILINEAR), rng), CENTRED)
+    padded[..., :width] = normalize(_scan(image.resize((width, 48), Image.Resampling.BILINEAR), rng), CENTRED)
     return {"x": padded}
 
 
@@ -87,6 +87,6 @@ def _scan(image: Image.Image, rng: np.random.Generator) -> NDArray[np.uint8]:
     return noisy.round().clip(0, 255).astype(np.uint8)
 
 
-def _normalize(pixels: NDArray[np.uint8], normalization: Normalization) -> NDArray[np.float32]:
+def normalize(pixels: NDArray[np.uint8], normalization: Normalization) -> NDArray[np.float32]:
     mean, deviation = normalization
     return np.ascontiguousarray(((pixels / 255 - mean) / deviation).transpose(2, 0, 1)[None], np.float32)

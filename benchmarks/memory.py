@@ -12,27 +12,13 @@ from importlib import import_module
 from itertools import cycle, islice
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
-import tables
 import zoo
+from figures import Figure, conclude
 from isolation import Call, Cost, measure
 
 CHAIN_SAMPLES = 4
-
-
-class Figure(NamedTuple):
-    """A measurement, and what it must stay under."""
-
-    title: str
-    value: float
-    unit: str
-    limit: float | None = None
-
-    @property
-    def missed(self) -> bool:
-        return self.limit is not None and self.value >= self.limit
 
 
 def _cases() -> ModuleType:
@@ -92,12 +78,6 @@ def large_models() -> Iterator[Figure]:
     yield Figure("Ratio of the two", long.seconds / short.seconds, "x", 15)
 
 
-def _row(figure: Figure) -> list[str]:
-    decimals = 0 if figure.value >= 100 else 1
-    target = "" if figure.limit is None else f"under {figure.limit:,}{figure.unit}"
-    return [figure.title, f"{figure.value:,.{decimals}f}{figure.unit}", target + ", missed" * figure.missed]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("dataset", "models"), help="measure one of the two kinds")
@@ -111,10 +91,7 @@ def main() -> None:
         figures += long_dataset(options.samples)
     if options.only != "dataset":
         figures += large_models()
-    title = "Peak memory of the whole process, libraries included."
-    tables.table(title, ["Recording", "Measured", "Target"], map(_row, figures))
-    tables.hardware("onnxruntime", "numpy", "numba")
-    raise SystemExit(1 if any(figure.missed for figure in figures) else 0)
+    conclude("Recording: peak memory of the whole process, libraries included.", figures)
 
 
 if __name__ == "__main__":

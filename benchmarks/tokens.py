@@ -1,5 +1,6 @@
 """Text samples of 128 tokens. Each function returns one feed with a batch of one."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -8,14 +9,15 @@ from corpus import Pool, texts
 from numpy.typing import NDArray
 
 LENGTH = 128
+MASKED = ("input_ids", "attention_mask")
 
 
-def padded(repo: str, rng: np.random.Generator, pool: Pool) -> dict[str, NDArray[np.int64]]:
-    """One text for a BERT-style encoder, truncated or padded, with its mask and token types."""
+def padded(repo: str, inputs: Sequence[str], rng: np.random.Generator, pool: Pool) -> dict[str, NDArray[np.int64]]:
+    """One text for an encoder, truncated or padded."""
     choices = texts(pool)
     text = choices[rng.integers(len(choices))]
-    encoded = _tokenizer(repo)(text, padding="max_length", truncation=True, max_length=LENGTH)
-    return {name: np.array([encoded[name]], np.int64) for name in ("input_ids", "attention_mask", "token_type_ids")}
+    encoded = tokenizer(repo)(text, padding="max_length", truncation=True, max_length=LENGTH)
+    return {name: np.array([encoded[name]], np.int64) for name in inputs}
 
 
 def packed(repo: str, rng: np.random.Generator, pool: Pool) -> dict[str, NDArray[np.int64]]:
@@ -23,12 +25,18 @@ def packed(repo: str, rng: np.random.Generator, pool: Pool) -> dict[str, NDArray
     choices = texts(pool)
     ids: list[int] = []
     while len(ids) < LENGTH:
-        ids += _tokenizer(repo)(choices[rng.integers(len(choices))] + "\n")["input_ids"]
-    return {"input_ids": np.array([ids[:LENGTH]], np.int64), "attention_mask": np.ones((1, LENGTH), np.int64)}
+        ids += tokenizer(repo)(choices[rng.integers(len(choices))] + "\n")["input_ids"]
+    return unpadded(ids[:LENGTH])
+
+
+def unpadded(ids: Sequence[int]) -> dict[str, NDArray[np.int64]]:
+    """The feed for some tokens, all of which are attended to."""
+    return {"input_ids": np.array([ids], np.int64), "attention_mask": np.ones((1, len(ids)), np.int64)}
 
 
 @cache
-def _tokenizer(repo: str) -> Any:
+def tokenizer(repo: str) -> Any:
+    """The tokenizer of a model on the hub."""
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(repo)
