@@ -3,6 +3,7 @@
 Names are imported on first use, so that reading a dump loads none of onnx, onnxruntime and numba.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from calib.core.keys import Key as Key
     from calib.stats import Stats as Stats
     from calib.stats import TensorStats as TensorStats
+
+# ONNX Runtime sends usage data to its makers unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "CalibError": "core.errors",

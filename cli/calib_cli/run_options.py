@@ -9,7 +9,11 @@ import typer
 
 def runtime_options(
     provider: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="An ONNX Runtime provider, such as cuda. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[:KEY=VALUE,...]",
+            help="An ONNX Runtime provider and its options, such as qnn or cuda:device_id=1. Repeatable.",
+        ),
     ] = None,
     custom_ops: Annotated[
         list[Path] | None, typer.Option(metavar="LIBRARY", help="A library of custom operators. Repeatable.")

@@ -15,7 +15,8 @@ from calib.exec.graph.nodes import Graph, Node
 from calib.exec.plan import cutting, growth
 from calib.exec.plan.analysis import Analysis
 from calib.exec.plan.cutting import Span
-from calib.exec.run.runtime import CPU, Runtime
+from calib.exec.run.providers import CPU
+from calib.exec.run.runtime import Runtime
 from calib.exec.run.segment import Segment
 
 NOMINAL_SIZE = 256

@@ -1,6 +1,7 @@
 """The executor: a model or a package, ready to run samples past observers."""
 
 import copy
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -76,11 +77,8 @@ class Executor:
 
     def run_all(self, feeds: Iterable[Feed]) -> Iterator[dict[str, Any]]:
         """Run samples in order past the hooks alone, carrying state, and give each one's outputs."""
-        carried: Feed = {}
-        for index, feed in enumerate(feeds):
-            outputs = self.run(index, feed, carried)
-            carried = self.state.following(outputs)
-            yield outputs
+        positions = itertools.count()
+        return self.state.run_all(lambda feed: self.run(next(positions), feed, {}), feeds)
 
     @contextmanager
     def observing(self, index: int, recording: Observer | None) -> Iterator[Observer]:

@@ -1,6 +1,8 @@
 """Share the processors between samples and operators."""
 
+import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +13,8 @@ HEAVY_BYTES = 16 << 20
 """A sample that touches less than this, in weights and activations, gains nothing from threads within an operator."""
 HISTOGRAM_BYTES = 64 << 10
 """About what each worker holds for each tap."""
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def share(plan: Plan, samples: int | None) -> tuple[int, int]:
@@ -29,7 +33,29 @@ def share(plan: Plan, samples: int | None) -> tuple[int, int]:
 def cpus() -> int:
     """How many processors this process may use: a container's quota counts, as well as the affinity mask."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([count, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """The processors that this process's control group allows, and each group above it, rounded up."""
+    for folder in _control_groups():
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
+            with suppress(OSError, ValueError):  # With no quota, v2 says "max" and v1 says -1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def _control_groups() -> Iterator[Path]:
+    """The folders of this process's groups and of their ancestors.
+
+    A container may see its own group at the root, under the host's name for it. Then only the root's folder exists.
+    """
+    yield CGROUP_ROOT
     with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, -(-quota // period))
-    return count
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                for mount in {controllers, "cpu"} if controllers else {""}:
+                    yield from (CGROUP_ROOT / mount / each for each in (group, *group.parents))

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from onnx import ModelProto, TensorProto, TypeProto, helper
@@ -10,6 +11,7 @@ from calib.core.errors import CalibError
 from calib.exec.graph import elements, fragment
 from calib.exec.graph.nodes import Node
 from calib.exec.plan.analysis import Analysis
+from calib.exec.run.fixed_shapes import SessionPerShape
 from calib.exec.run.runtime import Runtime
 
 
@@ -35,7 +37,9 @@ class Segment:
         if self._session is None and self._lock.acquire(wait):
             try:
                 if self._session is None:
-                    self._session = self.runtime.open(self.analysis.index.model, self._write(), self.optimize)
+                    start = partial(self.runtime.open, self.analysis.index.model, optimize=self.optimize)
+                    proto = self._write()
+                    self._session = SessionPerShape(proto, start) if self.runtime.fixed_shapes else start(proto)
             finally:
                 self._lock.release()
 
@@ -43,8 +47,9 @@ class Segment:
         """The arrays of `outputs`. Safe across threads."""
         self.open()
         try:
-            # The Python wrapper would check the inputs again, at a cost that shows on small models.
-            arrays: list[Any] = self._session._sess.run(self._fetches, {n: values[v] for n, v in self._feeds}, None)
+            arrays: list[Any] = self._session.run(self._fetches, {name: values[value] for name, value in self._feeds})
+        except CalibError:
+            raise
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise CalibError(f"ONNX Runtime failed to run {self.analysis.index.model.path.name}: {error}") from error
         return arrays

@@ -1,6 +1,6 @@
 """Inputs that do not come from the data: fixed ones, and those carried from one sample to the next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from calib.core.conform import conform_value
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
+
+Outputs = dict[str, Any]
 
 
 class State:
@@ -47,6 +49,14 @@ class State:
         return {
             name: conform_value(outputs[out], self._specs[name], f"the carried output {out!r}") for out, name in carry
         }
+
+    def run_all(self, run: Callable[[Feed], Outputs], feeds: Iterable[Feed]) -> Iterator[Outputs]:
+        """What `run` gives for samples in order, each of which gets the state that the one before it left."""
+        carried: Feed = {}
+        for feed in feeds:
+            outputs = run(self.complete(feed, carried))
+            carried = self.following(outputs)
+            yield outputs
 
     def _zeros(self, spec: InputSpec, feed: Feed) -> Any:
         if spec.kind == "sequence":

@@ -11,6 +11,9 @@ from onnx import ModelProto
 
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
+from calib.exec.graph.load import load
+from calib.exec.run.fixed_shapes import SessionPerShape, has_open_dimensions
+from calib.exec.run.providers import CPU, QNN
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.state import State
 
@@ -35,39 +38,40 @@ class WholeModel:
         optimize: bool = True,
     ) -> None:
         self.name = name or (str(source) if isinstance(source, Path) else "the model")
-        options = ort.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, runtime.threads
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        if folder:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        if not optimize:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        for library in runtime.custom_ops:
-            options.register_custom_ops_library(str(library))
         # ONNX Runtime borrows these arrays' memory for as long as the session lives.
-        self._borrowed = [ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(a)) for a in (arrays or {}).values()]
-        if arrays:
-            options.add_external_initializers(list(arrays), self._borrowed)
-        content = source if isinstance(source, Path) else source.SerializeToString()
-        try:
-            providers = [(provider, dict(settings)) for provider, settings in runtime.providers]
-            self._session = ort.InferenceSession(content, options, providers, enable_fallback=False)
-        except Exception as error:  # ONNX Runtime's errors have no common base.
-            raise CalibError(f"ONNX Runtime cannot load {self.name}: {error}") from error
-        self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
+        self._borrowed = {
+            key: ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array)) for key, array in (arrays or {}).items()
+        }
+
+        def start(model: Path | ModelProto) -> ort.InferenceSession:
+            options = runtime.options(folder, optimize)
+            if self._borrowed:
+                options.add_external_initializers(list(self._borrowed), list(self._borrowed.values()))
+            # What the NPU refuses would silently run on the CPU, and be measured in its place.
+            if QNN in runtime.provider_names and CPU not in runtime.provider_names:
+                options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            return runtime.start(model if isinstance(model, Path) else model.SerializeToString(), options, self.name)
+
+        if runtime.fixed_shapes and isinstance(source, Path):
+            loaded = load(source)
+            source, folder = loaded.proto, loaded.folder
+        if runtime.fixed_shapes and isinstance(source, ModelProto) and has_open_dimensions(source):
+            self._session: Any = SessionPerShape(source, start)
+            self.outputs: list[str] = [output.name for output in source.graph.output]
+        else:
+            self._session = start(source)
+            self.outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """The outputs, by name, for one sample that has every input."""
         names = self.outputs if outputs is None else list(outputs)
         try:
             return dict(zip(names, self._session.run(names, feed), strict=True))
-        except Exception as error:
+        except CalibError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no common base.
             raise CalibError(f"{self.name} fails on a sample: {error}") from error
 
     def run_all(self, feeds: Iterable[Feed], state: State) -> Iterator[dict[str, Any]]:
         """The outputs for samples in order, each of which gets the state that the one before it left."""
-        carried: Feed = {}
-        for feed in feeds:
-            outputs = self.run(state.complete(feed, carried))
-            carried = state.following(outputs)
-            yield outputs
+        return state.run_all(self.run, feeds)
