@@ -72,7 +72,9 @@ def _rapidocr(name: str) -> Callable[[Path], None]:
 
 
 def _encoder(auto_class: str, repo: str, task: str) -> Entry:
-    return Entry(partial(fetch.text_model, auto_class, repo), _drawn(partial(tokens.padded, repo, tokens.MASKED)), task)
+    # T5 does not export with PyTorch's fused attention.
+    write = partial(fetch.text_model, auto_class, repo, attn_implementation="eager")
+    return Entry(write, _drawn(partial(tokens.padded, repo, tokens.MASKED)), task)
 
 
 def _on_wikitext(repo: str) -> Entry:
