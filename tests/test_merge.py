@@ -65,7 +65,7 @@ def test_with_carried_state_a_shard_takes_every_nth_sequence(models):
 
 @pytest.mark.parametrize("shard", ["4/4", "-1/4", "0/0", "1", "a/b", (1, 2, 3), (0.5, 2), 3])
 def test_a_shard_that_does_not_exist_is_refused(model, shard):
-    with pytest.raises(calib.CalibError, match="I from 0"):
+    with pytest.raises(calib.CalibError, match=r"I from 0|`shard` takes"):
         calib.record(model, samples(2), shard=shard)
 
 

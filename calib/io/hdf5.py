@@ -1,5 +1,6 @@
 """Open HDF5 files without getting in h5py's way, and write them whole or not at all."""
 
+import atexit
 import io
 import os
 from collections.abc import Iterator
@@ -12,14 +13,38 @@ import h5py
 from calib.io import atomic, interrupts
 
 
-def open_to_read(path: Path, **cache: int) -> h5py.File:
-    """Open a file that the user's own code may also open, before or after, in any mode. `cache` is for `h5py.File`.
+class _ReadStream(io.BufferedReader):
+    """Lives as long as HDF5 has any object of the file open."""
 
-    Within a process, HDF5 shares one handle among all who open a file with the same driver, and refuses those whose
-    mode or locking differs from the first one's. So this uses the driver "stdio", where h5py's default is "sec2".
+    def __del__(self) -> None:
+        self.close()
+
+
+def open_to_read(path: Path, **cache: int) -> h5py.File:
+    """Open a file that h5py may also have open, in any mode and any process. `cache` is passed to `h5py.File`.
+
+    Given a name, HDF5 shares one handle and one cache among all who open the file in a process. It refuses those whose
+    mode or locking differs from the first one's, and files that are marked as open for writing. Given a Python stream
+    it does none of that, but it cannot follow a link to another file: for that, see `open_with_links`.
     """
     _flush_writers(path)
+    return h5py.File(_ReadStream(io.FileIO(path)), "r", **cache)
+
+
+def open_with_links(path: Path, **cache: int) -> h5py.File:
+    """Open a file that has external links or virtual arrays. Close it soon: until then, later opens share its cache."""
+    _flush_writers(path)
+    # No handle is shared between drivers, and h5py's default is "sec2".
     return h5py.File(path, "r", driver="stdio", locking=False, **cache)
+
+
+@atexit.register
+def _close_streams() -> None:
+    """HDF5 would close them once Python has shut down, which crashes the process."""
+    for handle in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_ALL & ~h5py.h5f.OBJ_DATATYPE):
+        # h5py names such a file after its stream.
+        if handle.valid and _ReadStream.__name__.encode() in h5py.h5f.get_name(handle):
+            h5py.File(h5py.h5i.get_file_id(handle)).close()
 
 
 def _flush_writers(path: Path) -> None:

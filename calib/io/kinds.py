@@ -22,7 +22,7 @@ class OutputKind(NamedTuple):
     name: str
     """For messages, with its article: "a dump"."""
     recognizes: Callable[[Path], bool]
-    """Whether an existing, non-empty path is of this kind. It may raise OSError or ValueError in place of False."""
+    """Whether an existing, non-empty path is of this kind. An error in reading it counts as False."""
     text: bool = False
     """Text can also go to standard output or a pipe."""
     folder: bool = False

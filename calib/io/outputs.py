@@ -33,7 +33,7 @@ def check(out: Path, kind: OutputKind, inputs: Collection[Path] = (), *, force: 
         return
     try:
         recognized = kind.recognizes(out)
-    except (OSError, ValueError):
+    except (OSError, ValueError, RuntimeError):
         recognized = False
     if not recognized:
         raise refusal(out, f"it exists, and is not {kind.name}")
@@ -50,7 +50,7 @@ def check_dump(
         old = dumpfile.read(out)
     except CalibError as error:
         raise refusal(out, "it is a dump that cannot be read") from error
-    if random and not all(dataset.random for dataset in old.datasets):
+    if random and not old.random:
         raise refusal(out, "it holds statistics of real data, and these are of random data")
     if models and [model.digest for model in models] != [model.digest for model in old.catalog.models]:
         names = ", ".join(f"{model.name} ({model.digest[:8]})" for model in old.catalog.models)

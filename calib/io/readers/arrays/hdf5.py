@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.core import arguments
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.io.hdf5 import open_to_read
+from calib.io.hdf5 import open_to_read, open_with_links
 from calib.io.readers import files, limits
 from calib.io.readers.arrays import npy, raw, rows
 from calib.io.readers.fitting import Fitter
@@ -23,25 +25,54 @@ _CACHE = {"rdcc_nbytes": 128 << 20, "rdcc_nslots": 20_011}
 
 
 def read(path: Path, fitter: Fitter) -> DataSource:
-    """Either layout. The file closes when the source is dropped."""
+    """Either layout. The file closes when the running public function returns, or else with the source."""
     with files.reading(path, _KIND):
         file = open_to_read(path, **_CACHE)
+        if linked := _refers_to_other_files(file):
+            file = open_with_links(path, **_CACHE)
+        _close_later(file)
         if isinstance(value := file.get("value"), h5py.Group) and all(map(str.isdecimal, value)):
             return _numbered(value, path, fitter)
         names = fitter.match(_array_names(file, path), str(path))
-        parts = [part for key in names.values() for part in _parts(file[key])]
-        found = {name: _Rows(file[key], f"{path}, array {key!r}") for name, key in names.items()}
+        arrays, parts = {key: file[key] for key in names.values()}, []
+        for array in arrays.values() if linked else ():
+            _close_later(array.file)
+            parts += _parts(array)
+        found = {name: _Rows(arrays[key], f"{path}, array {key!r}") for name, key in names.items()}
         opened = {name: rows[()] if rows.nbytes <= npy.SMALL_BYTES else rows for name, rows in found.items()}
     return replace(rows.split(opened, str(path), fitter), files=list(dict.fromkeys([path, *parts])))
 
 
+def _close_later(file: h5py.File) -> None:
+    if cleanup := arguments.cleanup.get(None):
+        cleanup.callback(file.close)
+
+
+def _refers_to_other_files(file: h5py.File) -> bool:
+    """Judged by the first links only, so that a file that is past the limits is still refused quickly."""
+    seen = count(1)
+
+    def verdict(name: str, link: object) -> str | None:
+        if next(seen) > limits.ARRAYS or name.count("/") > limits.DEPTH:
+            return "no"
+        is_virtual = isinstance(link, h5py.HardLink) and getattr(file[name], "is_virtual", False)
+        return "yes" if is_virtual or isinstance(link, h5py.ExternalLink) else None
+
+    return bool(file.visititems_links(verdict) == "yes")
+
+
 def _parts(array: h5py.Dataset) -> list[Path]:
-    """The files that hold an array. HDF5 would read zeros in place of a virtual array's missing file."""
+    """The files that hold an array. HDF5 would read zeros for a virtual array's file that it cannot open."""
     parts = [holder := Path(array.file.filename)]
     for name in {source.file_name for source in array.virtual_sources()} - {"."} if array.is_virtual else ():
         places = (holder.parent / name, Path(name), holder.parent / Path(name).name)
         if not (present := [place for place in places if place.is_file()]):
             raise CalibError(f"{holder} keeps the array {array.name!r} in {name}, which is missing")
+        try:
+            open_with_links(present[0]).close()
+        except OSError as error:
+            problem = "is damaged, or is open for writing"
+            raise CalibError(f"{holder} keeps the array {array.name!r} in {name}, which {problem}") from error
         parts += present
     return parts
 
