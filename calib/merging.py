@@ -84,5 +84,5 @@ def _difference(a: Dump, b: Dump) -> str:
             values = " and ".join(json.dumps(dump.options.get(option), ensure_ascii=False) for dump in (a, b))
             return f"they were recorded with different options: --{option.replace('_', '-')} was {values}"
     if joining.layout(a.catalog, axes=False) != joining.layout(b.catalog, axes=False):
-        return "they list different tensors: record both with one version of calib"
+        return "they list different tensors: record both with the same --only, and one version of calib"
     return ""

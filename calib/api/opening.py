@@ -1,7 +1,7 @@
 """What the public functions that run a model share: opening it, and describing what was recorded."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,6 +30,7 @@ from calib.io import package
 PathLike = str | os.PathLike[str]
 ModelSource = PathLike | onnx.ModelProto
 Providers = Sequence[Provider] | str | None
+Only = str | Sequence[str] | Set[str] | None
 Libraries = Sequence[PathLike] | PathLike
 
 
@@ -40,11 +41,12 @@ def settings(
     custom_ops: Libraries = (),
     carry: Mapping[str, str] | None = None,
     set: Mapping[str, Any] | None = None,
+    only: Only = None,
 ) -> Settings:
     """The executor's settings from the public keywords."""
     libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
     fixed = {name: read_array(Path(v)) if isinstance(v, os.PathLike) else v for name, v in (set or {}).items()}
-    return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, fixed)
+    return Settings(minmax_only, memory, providers, [Path(library) for library in libraries], carry or {}, fixed, only)
 
 
 def model_path(model: ModelSource, owner: ExitStack | None = None) -> Path:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from calib.api import opening
-from calib.api.opening import Libraries, ModelSource, Providers
+from calib.api.opening import Libraries, ModelSource, Only, Providers
 from calib.core.arguments import public
 from calib.core.catalog import TensorInfo
 from calib.core.dataset import InputSpec
@@ -37,12 +37,13 @@ def plan(
     model: ModelSource,
     *,
     minmax_only: bool = False,
+    only: Only = None,
     providers: Providers = None,
     custom_ops: Libraries = (),
     memory: float | str | None = None,
 ) -> Plan:
     """Say how each tensor of a model would be recorded, or why it would not, without running anything."""
-    executor = opening.executor(model, opening.settings(minmax_only, memory, providers, custom_ops))
+    executor = opening.executor(model, opening.settings(minmax_only, memory, providers, custom_ops, only=only))
     prepared = executor.plan
     tapped = [prepared.catalog.tensors[rows[0]].name for rows in prepared.tap_rows]
     own = {prepared.catalog.tensors[row].key for rows in prepared.tap_rows for row in rows}

@@ -8,7 +8,7 @@ from typing import Any
 
 from calib.api import opening
 from calib.api.data import open_dataset, set_files
-from calib.api.opening import Libraries, ModelSource, PathLike, Providers
+from calib.api.opening import Libraries, ModelSource, Only, PathLike, Providers
 from calib.core import shards
 from calib.core.arguments import public
 from calib.core.dump import Dump
@@ -31,6 +31,7 @@ def record(
     force: bool = False,
     same_model: bool = False,
     minmax_only: bool = False,
+    only: Only = None,
     workers: int | None = None,
     carry: Mapping[str, str] | None = None,
     set: Mapping[str, Any] | None = None,
@@ -56,6 +57,8 @@ def record(
             replaced, and a dump of real data not by one of random data.
         same_model: Replace no other model's dump either, as on the command line when there is no `-o`.
         minmax_only: Drop histograms and per-channel ranges.
+        only: Record, and show to hooks, just the tensors that a pattern or one of a list matches: a name, with `*` and
+            `?` as wildcards, or an operator. A set holds exact names.
         workers: How many samples run at once; by default one for each processor, or one for each thread of a cluster.
             The statistics do not depend on it.
         carry: {output: input}, to feed each sample the state that the one before it left.
@@ -83,7 +86,7 @@ def record(
     if remote and hooks:
         raise CalibError("hooks run in this process, so they cannot be used with a cluster")
     part = shards.parse(shard)
-    settings = opening.settings(minmax_only, memory, providers, custom_ops, carry, set)
+    settings = opening.settings(minmax_only, memory, providers, custom_ops, carry, set, only)
     model_file = opening.model_path(model)
     executor = opening.executor(model_file, settings, hooks)
     dataset = open_dataset(data, executor.inputs, **data_options)

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from calib.api import opening
-from calib.api.opening import Libraries, ModelSource, Providers
+from calib.api.opening import Libraries, ModelSource, Only, Providers
 from calib.core import samples
 from calib.core.arguments import public
 from calib.core.dataset import DatasetInfo, Feed
@@ -39,6 +39,7 @@ class Recorder:
         models: Iterable[ModelSource] | ModelSource,
         *,
         minmax_only: bool = False,
+        only: Only = None,
         hooks: Sequence[Hook] = (),
         providers: Providers = None,
         custom_ops: Libraries = (),
@@ -52,7 +53,7 @@ class Recorder:
             paths = list(package.read(opening.model_path(models, temporary_files)).models)
         if not paths:
             raise CalibError("a Recorder needs at least one model")
-        settings = opening.settings(minmax_only, memory, providers, custom_ops)
+        settings = opening.settings(minmax_only, memory, providers, custom_ops, only=only)
         self._executor = Executor(Wiring(paths), settings, hooks).suited(1)
         self._sessions = [Session(self._executor.plan, model, self._record) for model in range(len(paths))]
         self._accumulator = Accumulator(self._executor.plan)

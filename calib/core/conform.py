@@ -67,6 +67,8 @@ def fitted_shape(shape: tuple[int, ...], wanted: Shape | None) -> tuple[int, ...
     candidates = [shape, (1, *shape)]
     if wanted == () and shape == (1,):
         candidates.append(())
+    if wanted and shape[-1:] == (0,):  # Nested lists end at an axis of length 0, and cannot show the later ones.
+        candidates.insert(1, (*shape, *(size for size in wanted[len(shape) :] if isinstance(size, int))))
     if wanted and len(wanted) > 2 and wanted[1] == 1:
         candidates += [(*shape[:1], 1, *shape[1:]), (1, 1, *shape)]
     if wanted and len(wanted) > 2 and wanted[-1] == 1:

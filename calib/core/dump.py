@@ -27,7 +27,7 @@ class Dump:
     samples: SampleRows
     datasets: list[DatasetInfo]
     options: dict[str, Any] = field(default_factory=dict)
-    """Those that bear on the statistics, as JSON values: minmax_only, memory, providers, carry and set."""
+    """Those that bear on the statistics, as JSON values: minmax_only, memory, providers, carry, set and so on."""
     versions: dict[str, str] = field(default_factory=dict)
     probe: Floats | None = None
     """(tensors, summaries) from one synthetic input; NaN for a tensor that it did not reach."""
@@ -37,6 +37,13 @@ class Dump:
     def shapes(self) -> dict[str, ShapeRange]:
         """The sizes that each input's axes had, by its name. An input whose rank varied is left out."""
         return {name: seen for name, seen in (self.totals.shapes or {}).items() if seen}
+
+    @property
+    def fixed_inputs(self) -> dict[str, Any]:
+        """The values that `--set` gave, by input, except the large ones of which only a hash was kept."""
+        values = {name: value for name, value in self.options.get("set", {}).items() if not isinstance(value, dict)}
+        empty = self.options.get("empty_shapes", {})
+        return {name: np.zeros(empty[name], bool) if name in empty else value for name, value in values.items()}
 
     @property
     def minmax_only(self) -> bool:

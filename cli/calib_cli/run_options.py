@@ -6,6 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Record just these tensors: a name, a glob or an operator. Repeatable."),
+]
+
 
 def runtime_options(
     provider: Annotated[

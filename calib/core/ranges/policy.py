@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any, NamedTuple
 
+from calib.core import patterns
 from calib.core.catalog import TensorInfo
 from calib.core.dump import Tensor
 from calib.core.errors import CalibError
@@ -77,11 +77,7 @@ def choose_each(
     methods.arguments(method, {name: options[name] for name in options if name not in {*used, *_GRID_OPTIONS}})
     rules: dict[int, _Rule] = {}
     for pattern, rule in special.items():
-        # Brackets are common in names, so they are no wildcard.
-        wildcard = pattern.replace("[", "[[]")
-        rows = [
-            at for at, (info, _) in enumerate(pairs) if fnmatchcase(info.name, wildcard) or info.operator == pattern
-        ]
+        rows = [at for at, (info, _) in enumerate(pairs) if patterns.matches(pattern, info.name, info.operator)]
         if not rows:
             raise CalibError(f"the override {pattern!r} matches no tensor's name or operator; `calib show` lists them")
         rules.update(dict.fromkeys(rows, rule))

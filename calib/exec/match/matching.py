@@ -11,6 +11,7 @@ from calib.core.catalog import TensorInfo
 from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError
 from calib.core.histogram import Floats
+from calib.core.patterns import LEFT_OUT
 from calib.exec.graph.load import Model, load
 from calib.exec.match import probe
 from calib.exec.match.probe import COUNT, KERNEL, MAX, MEAN, MIN, RMS, WEIGHTS
@@ -71,9 +72,12 @@ def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence
         positions = _reorder_inputs(loaded, dump, list(models))
         file, causes = _File(plan.Plan([loaded], options)), []
         kept = dump.probe if dump.probe is not None and dump.probe.shape[1:] == (len(probe.COLUMNS),) else None
+        left_out = {info.fingerprint for info in dump.catalog.skipped if info.skipped == LEFT_OUT}
         for at, info in models.items():
             try:
-                fits[at] = [(_placed(info, positions), found) for info, found in _pair(file, recorded[at], kept)]
+                fits[at] = [
+                    (_placed(info, positions), found) for info, found in _pair(file, recorded[at], kept, left_out)
+                ]
             except CalibError as error:
                 causes.append(f"{error} (against {info.name})" if len(models) > 1 else str(error))
         if not fits:
@@ -111,10 +115,13 @@ class _File:
         return probe.summarize(self.plan)
 
 
-def _pair(file: _File, recorded: list[Tensor], kept: Floats | None) -> Pairs:
+def _pair(file: _File, recorded: list[Tensor], kept: Floats | None, left_out: set[str]) -> Pairs:
+    """`left_out` has the fingerprints of the tensors that the recorded model had, and --only left out."""
     infos, by_print = file.analysis.tensors, _grouped(recorded, "fingerprint")
     found = [_closest(info, by_print.get(info.fingerprint, [])) for info in infos]
-    doubts = [row for row, info in enumerate(infos) if not found[row] and not info.constant]
+    doubts = [
+        row for row, info in enumerate(infos) if not (found[row] or info.constant or info.fingerprint in left_out)
+    ]
     if doubts:
         values = None if kept is None else _Values(file, recorded, kept)
         if not values or not values.comparable:

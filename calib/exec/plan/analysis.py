@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from calib.core.catalog import TensorInfo
+from calib.core.patterns import LEFT_OUT, TensorFilter
 from calib.exec.graph import elements, fingerprint, inference
 from calib.exec.graph.inference import Types
 from calib.exec.graph.nodes import Entry, Graph, Index
@@ -31,7 +32,9 @@ class Analysis:
     """The positions in `tensors` of those that are the very value of each tap."""
 
 
-def analyse(index: Index, runtime: Runtime, first_tap: int, per_channel: bool, use_shortcuts: bool) -> Analysis:
+def analyse(
+    index: Index, runtime: Runtime, first_tap: int, per_channel: bool, use_shortcuts: bool, only: TensorFilter | None
+) -> Analysis:
     """Decide what to record of a model."""
     types = inference.types(index, runtime)
     constants = index.constants()
@@ -54,6 +57,9 @@ def analyse(index: Index, runtime: Runtime, first_tap: int, per_channel: bool, u
         )
 
     reasons = [entry.skipped or _why_not(types, entry.value) for entry in index.entries]
+    if only is not None:
+        kept = (only.keeps(entry.name, entry.operator) for entry in index.entries)
+        reasons = [reason or ("" if keep else LEFT_OUT) for reason, keep in zip(reasons, kept, strict=True)]
     recorded = [entry for entry, reason in zip(index.entries, reasons, strict=True) if not reason]
     homes = {entry.value: entry.graph for entry in reversed(recorded) if entry.value not in constants}
     derived = shortcuts.derive(index, types, axes, homes) if use_shortcuts else {}

@@ -13,6 +13,7 @@ import numpy as np
 from calib.core.catalog import Catalog, ModelInfo
 from calib.core.dataset import Feed, InputSpec
 from calib.core.histogram import Floats
+from calib.core.patterns import TensorFilter
 from calib.exec.graph import elements, indexing
 from calib.exec.graph.load import Model
 from calib.exec.graph.nodes import Index
@@ -37,6 +38,7 @@ class Options:
     memory: int
     shortcuts: bool
     """Without them every tensor is tapped, as hooks need."""
+    only: TensorFilter | None = None
 
 
 class Plan:
@@ -50,13 +52,17 @@ class Plan:
         self._first_rows, self._first_subgraphs = [0], [0]
         for position, model in enumerate(models):
             index = indexing.index(model, position)
-            analysis = analyse(index, options.runtime, len(self.tap_rows), not options.minmax_only, options.shortcuts)
+            analysis = analyse(
+                index, options.runtime, len(self.tap_rows), not options.minmax_only, options.shortcuts, options.only
+            )
             self.analyses.append(analysis)
             self.tap_rows += [[self._first_rows[-1] + row for row in rows] for rows in analysis.rows.values()]
             self._first_rows.append(self._first_rows[-1] + len(analysis.tensors))
             self._first_subgraphs.append(self._first_subgraphs[-1] + len(index.subgraphs))
         rows = [row for analysis in self.analyses for row in analysis.layouts]
         self.layout = Layout(rows, len(self.tap_rows), not options.minmax_only)
+        if options.only is not None:
+            options.only.check(self.catalog.tensors)
         self.constants: dict[Program, Any] = {}
         """What observers have worked out once from each program's constants."""
         self.probe: Floats | None = None

@@ -126,7 +126,9 @@ class Scheduler:
             if (start, stop) not in self._steps:
                 self._steps[start, stop] = self._step(start, stop)
             if step := self._steps[start, stop]:
-                footprint = max(footprint, sum(live.values()) + sum(sizes[value] for value in step.outputs))
+                # A value that is not tapped takes memory too, for as long as its node runs.
+                passing = max(sum(sizes[v] for v in node.outputs if v) for node in self._nodes[start:stop])
+                footprint = max(footprint, sum(live.values()) + max(sum(sizes[v] for v in step.outputs), passing))
                 live.update({value: sizes[value] for _, value in step.kept})
                 dead = [value for value in live if self._last_use.get(value, -1) < stop]
                 live = {value: size for value, size in live.items() if self._last_use.get(value, -1) >= stop}

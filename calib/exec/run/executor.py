@@ -3,7 +3,7 @@
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
+from calib.core.patterns import TensorFilter
 from calib.core.wiring import Wiring
 from calib.exec.graph import load as model
 from calib.exec.plan import cache as plan
@@ -35,6 +36,8 @@ class Settings:
     custom_ops: Sequence[Path] = ()
     carry: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    only: str | Sequence[str] | Set[str] | None = None
+    """The tensors to record and to show to hooks: patterns, or a set of exact names. None for all."""
 
 
 class Executor:
@@ -45,7 +48,9 @@ class Executor:
             if not all(callable(getattr(hook, name, None)) for name in ("begin_sample", "tensor", "end_sample")):
                 raise CalibError(f"a hook needs the methods begin_sample, tensor and end_sample; {hook!r} lacks one")
         chosen = runtime.configure(settings.providers, settings.custom_ops)
-        options = plan.Options(chosen, settings.minmax_only, _bytes(settings.memory), not hooks)
+        options = plan.Options(
+            chosen, settings.minmax_only, _bytes(settings.memory), not hooks, TensorFilter.of(settings.only)
+        )
         models = [model.load(path) for path in wiring.models]
         self.plan = plan.prepare(models, options)
         self.pipeline = Pipeline(self.plan, wiring)
@@ -96,13 +101,20 @@ class Executor:
     def options(self) -> dict[str, Any]:
         """The settings that bear on the statistics, as JSON values for the dump."""
         options = self.plan.options
-        return {
+        described = {
             "minmax_only": options.minmax_only,
             "memory": options.memory,
             "providers": options.runtime.provider_names,
             "carry": self.state.carry,
             "set": {name: _summary(value) for name, value in self.state.fixed.items()},
         }
+        # Nested lists cannot tell the sizes that follow an axis of length 0.
+        fixed = self.state.fixed.items()
+        if empty := {name: list(v.shape) for name, v in fixed if isinstance(v, np.ndarray) and not v.size}:
+            described["empty_shapes"] = empty
+        if options.only is not None:
+            described["only"] = sorted({*options.only.patterns, *options.only.names})
+        return described
 
 
 def _summary(value: Any) -> Any:

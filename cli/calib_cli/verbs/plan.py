@@ -9,18 +9,19 @@ import typer
 import calib
 from calib_cli import terminal
 from calib_cli.groups import including
-from calib_cli.run_options import runtime_options
+from calib_cli.run_options import Only, runtime_options
 
 
 @including(runtime_options)
 def plan(
     model: Annotated[Path, typer.Argument(help="An ONNX file, or the folder of a ONE package.")],
     minmax_only: Annotated[bool, typer.Option("--minmax-only", help="Plan for min and max alone.")] = False,
+    only: Only = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     **options: Any,
 ) -> None:
     """Show how each tensor would be recorded, or why it would not."""
-    planned = calib.plan(model, minmax_only=minmax_only, **options)
+    planned = calib.plan(model, minmax_only=minmax_only, only=only or None, **options)
     headers = ("key", "name", "operator", "type", "channel_axis", "how", "why")
     rows = [
         (str(t.key), t.name, t.operator, t.element_type, t.channel_axis, how, why) for t, how, why in planned.choices

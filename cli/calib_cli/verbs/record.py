@@ -12,7 +12,7 @@ from calib_cli.findings import say_findings
 from calib_cli.groups import including
 from calib_cli.long_run_options import long_run_options, telling_progress_saved
 from calib_cli.output_options import Force
-from calib_cli.run_options import runtime_options, state_options
+from calib_cli.run_options import Only, runtime_options, state_options
 
 if TYPE_CHECKING:
     from calib.core.dump import Dump
@@ -27,13 +27,14 @@ def record(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The dump to write. [default: stats.h5]")] = None,
     force: Force = False,
     minmax_only: Annotated[bool, typer.Option("--minmax-only", help="Drop histograms and per-channel ranges.")] = False,
+    only: Only = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Samples to run at once. [default: one a CPU]")] = None,
     **options: Any,
 ) -> None:
     """Run a model over data, and save every float tensor's statistics."""
     from calib.core.findings.finding import counted, listed
 
-    options |= {"force": force, "same_model": out is None}
+    options |= {"force": force, "only": only or None, "same_model": out is None}
     out = out or Path("stats.h5")
     with telling_progress_saved(out, options["resume"]), progress.bar("Recording") as report:
         stats = calib.record(model, data, out=out, minmax_only=minmax_only, workers=workers, progress=report, **options)
