@@ -7,11 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib.core import findings, overview, sqnr
+from calib.core import findings, overview
 from calib.core.arguments import public
 from calib.core.catalog import TensorInfo
 from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError, UnknownTensorError, needs_extra
+from calib.core.estimates import RoundingEstimates, estimate
 from calib.core.findings.finding import Finding
 from calib.core.histogram import Floats
 from calib.core.keys import Key
@@ -133,9 +134,22 @@ class Stats:
         return Ranges(choose_all(tensors, method, overrides=overrides, **options), names)
 
     @cached_property
+    def estimates(self) -> RoundingEstimates:
+        """What rounding each tensor to 8 bits costs; `sqnr` and `harm` are its parts."""
+        return estimate(self.dump)
+
+    @property
     def sqnr(self) -> Floats:
         """In graph order, each tensor's estimated SQNR in dB at 8 bits from min to max; NaN where there is none."""
-        return sqnr.estimate(self.dump)
+        return self.estimates.sqnr
+
+    @property
+    def harm(self) -> Floats:
+        """In graph order, each tensor's estimated share of the noise that 8-bit rounding causes at the outputs.
+
+        It is NaN where that is unknown, and for a tensor that a quantizer does not round.
+        """
+        return self.estimates.harm
 
     def findings(self) -> list[Finding]:
         """What will hurt a model quantized from this dump, worst first."""
@@ -146,9 +160,9 @@ class Stats:
         with needs_extra("notebook"):
             import pandas
 
-        table = pandas.DataFrame(overview.records(self.dump, self.sqnr), columns=overview.COLUMNS)
+        table = pandas.DataFrame(overview.records(self.dump, self.estimates), columns=overview.COLUMNS)
         keys = pandas.DataFrame([tensor.key for tensor in self.dump.catalog.tensors], columns=Key._fields)
-        frame = table.astype(dict.fromkeys(("min", "max", "sqnr"), float)).join(keys)
+        frame = table.astype(dict.fromkeys(("min", "max", "sqnr", "harm"), float)).join(keys)
         frame.attrs["random"] = self.dump.random
         return frame
 
@@ -194,14 +208,14 @@ class Stats:
     def _repr_html_(self) -> str:
         from calib.io.pages import notebook
 
-        return notebook.dump_summary(self.dump, self.sqnr, self._findings)
+        return notebook.dump_summary(self.dump, self.estimates, self._findings)
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self.dump.catalog.rows_by_name)
 
     @cached_property
     def _findings(self) -> list[Finding]:
-        return findings.find(self.dump, self.sqnr)
+        return findings.find(self.dump, self.estimates)
 
     @cached_property
     def _tensors(self) -> list[TensorStats]:

@@ -1,10 +1,13 @@
-"""Models whose tensors have names that a test chooses."""
+"""Models and dumps whose tensors have the names, or the sensitivity, that a test chooses."""
+
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from cases import build, rand
 
 import calib
+from calib.core.sensitivity import Sensitivity
 
 HOSTILE = [
     "</script><script>window.ran = 1</script>",
@@ -36,3 +39,12 @@ def record_hostile(folder):
     for i, x in enumerate(rand(4, 8)):
         np.save(folder / "<u>data" / f"<u>{i}.npy", x)
     return calib.record(folder / "<u>model.onnx", folder / "<u>data", out=folder / "hostile.h5")
+
+
+def with_sensitivity(stats, gains, rounded=()):
+    """The dump with the given gains by name, or with none. All tensors count as rounded, unless some are named."""
+    sensitivity = gains and Sensitivity(
+        np.array([gains.get(tensor.name, np.nan) for tensor in stats]),
+        np.array([tensor.name in rounded or not rounded for tensor in stats]),
+    )
+    return calib.Stats(replace(stats.dump, sensitivity=sensitivity))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from cases import CASES, F, W, build, feeds, rand
+from named import with_sensitivity
 
 import calib
 from calib.core.findings import samples
@@ -70,13 +71,41 @@ def test_a_mask_is_no_finding(found, name):
 # Precision
 
 
-def test_low_sqnr_names_the_tensor_and_a_method_that_does_better(found):
-    x = np.random.default_rng(0).standard_t(3, (64, 4096, 8)).astype(F)
-    finding = found(feeds(x), build("g (float[N,8] x) => (float[N,8] y) { y = Tanh(x) }"))["precision"]
-    (example,) = finding.examples
+@pytest.fixture
+def heavy_tailed(save):
+    """x, a and b all have a low SQNR, and weights multiply only x."""
+    x = np.random.default_rng(0).standard_t(3, (32, 4096, 8)).astype(F)
+    text = "g (float[N,8] x) => (float[N,8] y) { a = Neg(x) b = Add(x, x) h = MatMul(x, w) y = Tanh(h) }"
+    return x, calib.record(save(build(text, w=W)), feeds(x))
+
+
+def imprecise(stats):
+    return [example for finding in stats.findings() if finding.kind == "precision" for example in finding.examples]
+
+
+def test_without_sensitivity_low_sqnr_is_reported_for_the_inputs_of_weights(heavy_tailed):
+    x, stats = heavy_tailed
+    (example,) = imprecise(with_sensitivity(stats, None))
     assert example.name == "x"
     assert float(example.detail.split()[0]) == pytest.approx(true_sqnr(x), abs=0.3)
-    assert "mse gains" in example.detail
+    assert "mse" not in str(stats.findings())
+
+
+def test_harm_chooses_and_orders_the_tensors_that_are_named(heavy_tailed):
+    _, stats = heavy_tailed
+    # a is never rounded, h does no harm although its SQNR is low, and y does although its SQNR is high.
+    gains = {"x": 0.1, "a": 100, "b": 0.1, "h": 1e-9, "y": 1e5}
+    named = imprecise(with_sensitivity(stats, gains, rounded=("x", "b", "h", "y")))
+    assert [example.name for example in named] == ["y", "b", "x"]
+
+
+def test_harm_is_each_tensors_share_of_the_true_rounding_error_times_its_gain(save):
+    xs = rand(512, 8, n=16)
+    x = np.array(xs, np.float64)
+    values, gains = {"x": x, "h": x @ W, "r": np.maximum(x @ W, 0)}, {"x": 3, "h": 1, "r": 5}
+    noise = [gains[name] * (held**2).mean() / 10 ** (true_sqnr(held) / 10) for name, held in values.items()]
+    harm = with_sensitivity(calib.record(save(build(DENSE, w=W)), feeds(xs)), gains).harm
+    assert harm == pytest.approx([*np.divide(noise, sum(noise)), np.nan], rel=0.05, nan_ok=True)
 
 
 def true_sqnr(values):

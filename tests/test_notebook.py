@@ -9,7 +9,7 @@ import matplotlib
 import nbformat
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, F, W, build, feeds, rand
 from IPython.core.completer import provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 from matplotlib import pyplot
@@ -17,6 +17,7 @@ from named import HOSTILE, record_hostile
 from nbclient import NotebookClient
 
 import calib
+from calib.core import views
 
 matplotlib.use("agg")
 TOUR = Path(__file__).parent.parent / "docs" / "tour.ipynb"
@@ -39,7 +40,12 @@ class Parsed(HTMLParser):
 
 @pytest.fixture
 def stats(example_dump):
-    yield calib.load(example_dump)
+    return calib.load(example_dump)
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
     pyplot.close("all")
 
 
@@ -96,13 +102,30 @@ def test_a_tensor_draws_three_views_with_every_method(stats):
     assert (channels.get_xlim(), samples.get_xlim()) == ((-0.5, len(tensor.channel_max) - 0.5), (-0.5, 255.5))
 
 
+def test_the_channel_plot_has_means_and_the_sample_plot_marks_nan(save):
+    xs = rand(4, 8, n=6)
+    xs[4][0, 0] = np.nan
+    stats = calib.record(save(build("g (float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }", w=W)), feeds(xs))
+    _, channels, samples = stats["x"].plot().figure.axes
+    (mean,) = (patch.get_data().values for patch in channels.patches if patch.get_label() == "mean")
+    assert mean == pytest.approx(np.nanmean(xs, axis=(0, 1)), abs=1e-6)
+    assert [line[0, 0] for line in samples.collections[1].get_segments()] == [4]
+
+
+def test_merged_channels_pool_their_moments(save):
+    xs = [x * np.arange(1, 9, dtype=F) + np.arange(8, dtype=F) for x in rand(4, 8)]
+    stats = calib.record(save(build("g (float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }", w=W)), feeds(xs))
+    groups = np.split(np.concatenate(xs), [3, 6], axis=1)
+    assert views.channel_moments(stats["x"], 3) == pytest.approx(np.array([(g.mean(), g.std()) for g in groups]), 1e-5)
+
+
 def test_plots_take_and_return_axes(stats):
     _, (left, right) = pyplot.subplots(1, 2)
     assert stats["logits"].plot(left, kind="samples") is left
     assert stats.plot(right) is right
     assert drawn(right) == (min(t.min for t in stats), max(t.max for t in stats))
     assert len(pyplot.get_fignums()) == 1
-    for bad in ({"kind": "channels"}, {"kind": "pie"}, {"ax": "samples"}):
+    for bad in ({"kind": "pie"}, {"ax": "samples"}):
         with pytest.raises(calib.CalibError):
             stats["logits"].plot(**bad)
 
@@ -111,6 +134,8 @@ def test_plots_leave_out_the_fill_of_a_mask(save):
     case = CASES["mask_lowest"]()
     stats = calib.record(save(case.model), case.samples)
     real = np.array(case.truth["t"])[..., :6]
+    with pytest.raises(calib.CalibError, match="has no channels"):
+        stats["t"].plot(kind="channels")
     histogram, samples = stats["t"].plot().figure.axes
     assert histogram.patches[0].get_data().values.sum() == real.size
     assert drawn(samples) == pytest.approx((real.min(), real.max()), rel=1e-5)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CASES, feeds, rand
-from named import HOSTILE, chain, record_hostile
+from named import HOSTILE, chain, record_hostile, with_sensitivity
 
 import calib
 
@@ -62,6 +62,17 @@ def test_sorting(cli, example_dump):
     widest = [t.name for t in sorted(calib.load(example_dump), key=lambda t: t.min - t.max)]
     assert names(cli("show", example_dump, "--sort", "range", "--top", 3, "--json")) == widest[:3]
     assert names(cli("show", example_dump, "--sort", "range", "--reverse", "--top", 1, "--json")) == widest[-1:]
+
+
+def test_sorting_by_harm(cli, example_dump, tmp_path):
+    stats = calib.load(example_dump)
+    with_sensitivity(stats, {"image": 1e-9, "pool2_out": 1, "fc1_out": 1e-6}).save(tmp_path / "known.h5")
+    assert names(cli("show", "known.h5", "--sort", "harm", "--top", 3, "--json")) == ["pool2_out", "fc1_out", "image"]
+    header, first = cli("show", "known.h5", "--sort", "harm").stdout.splitlines()[2:4]
+    assert header.endswith("harm %")
+    assert 99 < float(first.split()[-1]) <= 100
+    with_sensitivity(stats, None).save(tmp_path / "unknown.h5")
+    assert "record it again" in cli("show", "unknown.h5", "--sort", "harm", status=1).stderr
 
 
 def test_a_method_adds_its_ranges(cli, example_dump):

@@ -17,6 +17,6 @@ def report(stats: StatsOrPath, out: str | os.PathLike[str], *, force: bool = Fal
     """
     stats, path = as_stats(stats), Path(out)
     outputs.check(path, kinds.REPORT, stats.files, force=force)
-    html = page(stats.dump, stats.sqnr, stats.findings())
+    html = page(stats.dump, stats.estimates, stats.findings())
     outputs.write_text(path, html)
     return path

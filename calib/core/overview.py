@@ -1,5 +1,6 @@
 """A dump as a few sentences and a table, the same in the terminal, a notebook and the report."""
 
+import math
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 from calib.core import ranges, shards
 from calib.core.catalog import TensorInfo
 from calib.core.dump import Dump, Tensor
+from calib.core.errors import CalibError
+from calib.core.estimates import RoundingEstimates
 from calib.core.findings.finding import counted
-from calib.core.histogram import Floats
 
 Record = dict[str, Any]
 
 COLUMNS = (
     *("key", "name", "operator", "element_type", "constant"),
-    *("min", "max", "count", "nan_count", "inf_count", "channels", "sqnr"),
+    *("min", "max", "count", "nan_count", "inf_count", "channels", "sqnr", "harm"),
 )
 
 ORDERS: dict[str, Callable[[Record], Any]] = {
@@ -27,6 +29,7 @@ ORDERS: dict[str, Callable[[Record], Any]] = {
     "nan": lambda record: -record["nan_count"],
     "inf": lambda record: -record["inf_count"],
     "sqnr": lambda record: record["sqnr"],
+    "harm": lambda record: None if record["harm"] is None else -record["harm"],
 }
 """Sort keys that put the most extreme first; None where a tensor has no such value, which puts it last."""
 
@@ -42,7 +45,7 @@ def describe(dump: Dump) -> list[str]:
     if dump.options.get("source") == "one":
         lines.append("This is a min/max file of ONE, so counts are of runs and not of values.")
     if dump.minmax_only:
-        lines.append("Only min and max were recorded, so SQNR and outlier channels are unknown.")
+        lines.append("Only min and max were recorded, so SQNR, harm and outlier channels are unknown.")
     return lines + [f"Incomplete: {sentence}." for sentence in shards.missing(dump.datasets)]
 
 
@@ -58,19 +61,25 @@ def heading(dump: Dump) -> Record:
     }
 
 
-def records(dump: Dump, sqnr: Floats) -> list[Record]:
+def records(dump: Dump, estimates: RoundingEstimates) -> list[Record]:
     """By row, each tensor's `COLUMNS` as JSON values."""
-    totals = dump.totals
-    columns = (totals.extremes.tolist(), totals.counts.tolist(), totals.channels, sqnr.round(1).tolist())
-    return [
-        dict(zip(COLUMNS, (*_identity(info), *map(_known, extremes), *counts, len(channels), _known(db)), strict=True))
-        for info, extremes, counts, channels, db in zip(dump.catalog.tensors, *columns, strict=True)
-    ]
+    tensors = dump.catalog.tensors
+    low, high = dump.totals.extremes.T.tolist()
+    count, nan_count, inf_count = dump.totals.counts.T.tolist()
+    columns = (
+        [str(info.key) for info in tensors],
+        *([getattr(info, field) for info in tensors] for field in ("name", "operator", "element_type", "constant")),
+        *(map(_known, low), map(_known, high), count, nan_count, inf_count),
+        map(len, dump.totals.channels),
+        map(_known, estimates.sqnr.round(1).tolist()),
+        (_known(float(f"{share:.4g}")) for share in estimates.harm.tolist()),
+    )
+    return [dict(zip(COLUMNS, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def select(
     dump: Dump,
-    sqnr: Floats,
+    estimates: RoundingEstimates,
     pattern: str = "",
     order: str | None = None,
     reverse: bool = False,
@@ -78,7 +87,10 @@ def select(
     **options: Any,
 ) -> list[Record]:
     """The first `top` records that match, or all for 0. Range options add the "low" and "high" that they choose."""
-    table = records(dump, sqnr)
+    if order == "harm" and dump.sensitivity is None:
+        cause = "record it without --minmax-only" if dump.minmax_only else "record it again"
+        raise CalibError(f"this dump does not say how much each tensor harms the outputs: {cause}, or sort by another")
+    table = records(dump, estimates)
     rows = [row for row, info in enumerate(dump.catalog.tensors) if matches(info, pattern)]
     keys = {row: ORDERS[order](table[row]) if order else row for row in rows}
     known = sorted((row for row in rows if keys[row] is not None), key=keys.__getitem__, reverse=reverse)
@@ -100,9 +112,10 @@ def matches(tensor: TensorInfo, pattern: str) -> bool:
     return pattern.replace(" ", "") == str(tensor.key).replace(" ", "")
 
 
-def _identity(info: TensorInfo) -> tuple[Any, ...]:
-    return str(info.key), info.name, info.operator, info.element_type, info.constant
+def percent(share: float | None) -> float | None:
+    """A share for a table: in percent, to two decimals."""
+    return None if share is None else round(100 * share, 2)
 
 
 def _known(value: float) -> float | None:
-    return value if value - value == 0 else None
+    return value if math.isfinite(value) else None

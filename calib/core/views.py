@@ -7,7 +7,10 @@ import numpy as np
 from calib.core import ranges
 from calib.core.dump import Dump, Tensor
 from calib.core.histogram import Floats
+from calib.core.places import Places
 from calib.core.ranges.spread import Spread
+
+MINMAX_ONLY = "the dump holds only min and max, as --minmax-only leaves it"
 
 
 class Envelope(NamedTuple):
@@ -47,6 +50,56 @@ def samples(tensor: Tensor) -> Floats:
     values = ranges.real_values(tensor)
     extremes = tensor.unmasked_per_sample if values.fill else tensor.per_sample
     return extremes if values.max is None else np.minimum(extremes, values.max)
+
+
+def nonfinite_origins(tensor: Tensor, most: int) -> Floats | None:
+    """For the samples, merged as by `envelope`, the row of the tensor at which NaN or Inf began; NaN if they did not.
+
+    A dump keeps only that row for each sample. So this is None unless the tensor held such values at some time, and
+    leaves out samples in which they began after it. In a loop, they can come back to earlier tensors.
+    """
+    if not (tensor.nan_count or tensor.inf_count):
+        return None
+    origins = tensor.dump.samples.first_nonfinite
+    could_reach = (origins >= 0) & ((origins <= tensor.row) | (tensor.key.subgraph > 0))
+    if not could_reach.any():
+        return None
+    starts = np.arange(0, len(origins), group_size(len(origins), most))
+    return np.fmin.reduceat(np.where(could_reach, origins, np.nan), starts)
+
+
+def channel_moments(tensor: Tensor, most: int) -> Floats | None:
+    """(channels, 2): mean and standard deviation, pooled over the channels that `envelope` merges."""
+    mean, std = tensor.channel_mean, tensor.channel_std
+    if mean is None or std is None:
+        return None
+    group = np.arange(len(mean)) // group_size(len(mean), most)
+    known = np.isfinite(mean + std)
+
+    def average(values: Floats) -> Floats:
+        return np.bincount(group, np.where(known, values, 0)) / np.bincount(group, known)
+
+    with np.errstate(all="ignore"):  # A group that held no value is NaN.
+        pooled = average(mean)
+        return np.stack([pooled, np.sqrt(average(std**2 + (mean - pooled[group]) ** 2))], axis=1)
+
+
+def why_empty(tensor: Tensor, places: Places) -> str:
+    """Why a tensor has no range."""
+    if tensor.nan_count or tensor.inf_count:
+        return "no finite values"
+    return "always empty" if places.runs(tensor.key) else "never ran"
+
+
+def why_no_channels(tensor: Tensor) -> str:
+    """Why a tensor has no plot of its channels; empty if it has one."""
+    if tensor.dump.minmax_only:
+        return MINMAX_ONLY
+    if tensor.channel_axis is not None:
+        return "they hold a mask's fill" if ranges.real_values(tensor).fill else ""
+    if tensor.dump.totals.moments is None:
+        return "this older dump has channels only at the inputs of weighted layers; record again for more"
+    return "no weighted layer's channel axis extends to this tensor"
 
 
 def methods(dump: Dump) -> list[str]:

@@ -10,6 +10,7 @@ from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError, needs_extra
 from calib.core.findings.finding import counted
 from calib.core.histogram import Floats
+from calib.core.places import Places
 from calib.core.ranges import real_values
 
 with needs_extra("notebook"):
@@ -18,7 +19,7 @@ with needs_extra("notebook"):
     from matplotlib.ticker import MaxNLocator
 
 BARS, MOST_BANDS = 128, 1024
-FILL = "#7fa6cf"
+FILL, MOMENTS, NONFINITE = "#7fa6cf", "#173f6d", "#d1242f"
 LINES = ("#222222", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#0044aa", "#8c564b")
 
 
@@ -26,10 +27,9 @@ def tensor(tensor: Tensor, ax: Axes | Sequence[Axes] | None, kind: str | None) -
     """Draw the view `kind`, or each view that applies for as long as there are axes, and give the first axes."""
     if kind is not None and kind not in VIEWS:
         raise CalibError(f"there is no plot of the kind {kind!r}; choose from {', '.join(VIEWS)}")
-    absent = {"histogram": tensor.dump.minmax_only, "channels": tensor.channel_axis is None}
+    absent = {"histogram": tensor.dump.minmax_only and views.MINMAX_ONLY, "channels": views.why_no_channels(tensor)}
     if kind and absent.get(kind):
-        why = "record without --minmax-only" if tensor.dump.minmax_only else "only the input of weights has them"
-        raise CalibError(f"{tensor.name!r} has no {kind}: {why}")
+        raise CalibError(f"{tensor.name!r} has no {kind}: {absent[kind]}")
     kinds = [kind] if kind else [name for name in VIEWS if not absent.get(name)]
     axes = _axes(ax, len(kinds), (max(6, 4.6 * len(kinds)), 4))
     for each, name in zip(axes, kinds, strict=False):
@@ -55,7 +55,7 @@ def _histogram(ax: Axes, tensor: Tensor) -> None:
     ax.set(xlabel="value, without the mask's fill" if real_values(tensor).fill else "value", ylabel="count")
     bars = views.bars(tensor, BARS)
     if bars is None:
-        text = "no finite values" if tensor.min is None else f"only {tensor.max:g}"
+        text = views.why_empty(tensor, Places(tensor.dump)) if tensor.min is None else f"only {tensor.max:g}"
         ax.text(0.5, 0.5, text, ha="center", transform=ax.transAxes)
         return
     edges, heights = bars
@@ -67,28 +67,50 @@ def _histogram(ax: Axes, tensor: Tensor) -> None:
     ax.set_yticks([], minor=True)
     for i, ((method, ends), colour) in enumerate(zip(views.method_ranges(tensor).items(), cycle(LINES))):
         ax.plot(ends, [0.96 - 0.042 * i] * 2, "|-", color=colour, label=method, transform=ax.get_xaxis_transform())
-    ax.legend(fontsize="small", frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.18))
+    _legend(ax)
 
 
 def _channels(ax: Axes, tensor: Tensor) -> None:
-    _bands(ax, tensor.dump.totals.channels[tensor.row], f"channel (axis {tensor.channel_axis})")
+    channels = tensor.dump.totals.channels[tensor.row]
+    _bands(ax, channels, f"channel (axis {tensor.channel_axis})")
+    if (moments := views.channel_moments(tensor, MOST_BANDS)) is not None:
+        mean, std = moments.T
+        edges = _edges(len(channels))
+        lows, highs = views.envelope(channels, MOST_BANDS).extremes.T
+        below, above = np.maximum(mean - std, lows), np.minimum(mean + std, highs)
+        ax.stairs(above, edges, baseline=below, fill=True, color=MOMENTS, alpha=0.4, label="± 1 std")
+        ax.stairs(mean, edges, baseline=None, color=MOMENTS, label="mean")
+        _legend(ax)
 
 
 def _samples(ax: Axes, tensor: Tensor) -> None:
     _bands(ax, views.samples(tensor), "sample")
+    if (origins := views.nonfinite_origins(tensor, MOST_BANDS)) is not None:
+        edges = _edges(len(tensor.dump.samples))
+        centres = ((edges[:-1] + edges[1:]) / 2)[~np.isnan(origins)]
+        ax.vlines(centres, 0, 1, color=NONFINITE, label="held NaN or Inf", transform=ax.get_xaxis_transform())
+        _legend(ax)
 
 
 VIEWS: dict[str, Callable[[Axes, Tensor], None]] = {"histogram": _histogram, "channels": _channels, "samples": _samples}
 
 
 def _bands(ax: Axes, extremes: Floats, label: str) -> None:
-    group, merged = views.envelope(extremes, MOST_BANDS)
-    edges = np.minimum(np.arange(len(merged) + 1) * group, len(extremes)) - 0.5
+    merged, edges = views.envelope(extremes, MOST_BANDS).extremes, _edges(len(extremes))
     # The outline keeps a band visible when it is thinner than a pixel.
     ax.fill_between(np.repeat(edges, 2)[1:-1], *np.repeat(merged, 2, axis=0).T, color=FILL, linewidth=0.8)
     ax.set(xlabel=label, ylabel="min to max", xlim=(-0.5, max(len(extremes), 1) - 0.5))
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.grid(axis="y", alpha=0.3)
+
+
+def _edges(count: int) -> Floats:
+    """Of the bands that stand for `count` things, numbered from 0."""
+    return np.array([start - 0.5 for start in (*range(0, count, views.group_size(count, MOST_BANDS)), count)])
+
+
+def _legend(ax: Axes) -> None:
+    ax.legend(fontsize="small", frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.18))
 
 
 def _axes(ax: Axes | Sequence[Axes] | None, count: int, size: tuple[float, float]) -> list[Axes]:

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from calib.core.catalog import SubgraphInfo, TensorInfo
 from calib.core.dump import Dump, Tensor
 from calib.core.findings.finding import EXAMPLES, Finding, counted, example, is_fed
+from calib.core.places import Places
 
 
 def random(dump: Dump) -> Finding | None:
@@ -16,25 +18,18 @@ def random(dump: Dump) -> Finding | None:
 
 def unused(dump: Dump) -> Finding | None:
     """Branches, loop bodies and models that never ran, and so leave tensors without a range."""
-    catalog = dump.catalog
-    runs = zip(catalog.subgraphs, dump.totals.executions.tolist(), strict=True)
-    idle = {(graph.model, graph.subgraph): graph for graph, count in runs if not count}
-    blind: dict[tuple[int, int], list[int]] = {}
+    places = Places(dump)
+    blind: dict[SubgraphInfo, list[TensorInfo]] = {}
     for row in np.flatnonzero(np.isnan(dump.totals.extremes[:, 0])).tolist():
-        info = catalog.tensors[row]
-        graph = idle.get((info.key.model, info.key.subgraph))
-        if graph and not info.constant:
-            while (graph.model, graph.parent) in idle:
-                graph = idle[graph.model, graph.parent]
-            blind.setdefault((graph.model, graph.subgraph), []).append(row)
+        info = dump.catalog.tensors[row]
+        if not info.constant and (graph := places.idle_around(info.key)):
+            blind.setdefault(graph, []).append(info)
     if not blind or not len(dump.samples):
         return None
-    examples = []
-    for where, rows in sorted(blind.items(), key=lambda item: -len(item[1]))[:EXAMPLES]:
-        graph = idle[where]
-        place = f"the {graph.role} of ops{[graph.model, graph.parent, graph.operation]}"
-        place = f"the model {catalog.models[graph.model].name}" if graph.role == "main" else place
-        examples.append(example(catalog.tensors[rows[0]], f"in {place}, which holds {counted(len(rows), 'tensor')}"))
+    examples = [
+        example(held[0], f"in {places.name(graph)}, which holds {counted(len(held), 'tensor')}")
+        for graph, held in sorted(blind.items(), key=lambda item: -len(item[1]))[:EXAMPLES]
+    ]
     tensors = counted(sum(map(len, blind.values())), "tensor")
     summary = f"{counted(len(blind), 'branch')} never ran, which leaves {tensors} without a range."
     advice = "Add samples that take every branch that production takes."

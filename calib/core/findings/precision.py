@@ -1,45 +1,61 @@
-"""Tensors that one 8-bit range serves badly."""
+"""Tensors that a quantizer rounds, and that one 8-bit range serves badly."""
+
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.core import ranges
 from calib.core.dump import Dump, Tensor
+from calib.core.estimates import RoundingEstimates, ordinary_rows
 from calib.core.findings.finding import EXAMPLES, Finding, counted, example, listed
 from calib.core.histogram import Floats
-from calib.core.sqnr import ordinary_rows
 
 LOW_SQNR = 18.0
 """In dB: three of the eight bits."""
-WORTHWHILE_GAIN = 1.0
+HARMFUL = 1e-3
+"""The output noise from which one tensor matters. That is 30 dB, and the estimate is 6 to 19 dB too hopeful."""
 OUTLYING = 7.0
 
 
-def low_sqnr(dump: Dump, sqnr: Floats) -> Finding | None:
-    """The tensors under `LOW_SQNR` dB. Only those that are named pay for the search for a better range."""
-    poor = np.flatnonzero(sqnr < LOW_SQNR)
+def find(dump: Dump, estimates: RoundingEstimates) -> list[Finding]:
+    """The findings on precision and on outlier channels. That with the most harmful tensor comes first."""
+    rows = ordinary_rows(dump)
+    rows = rows[_rounded(dump)[rows]]
+    # The most harmful first, then those whose harm is unknown, by their own SQNR.
+    rows = rows[np.lexsort((estimates.sqnr[rows], -estimates.output_noise[rows]))]
+    rank = {dump.catalog.tensors[row].key: position for position, row in enumerate(rows.tolist())}
+    found = filter(None, [_imprecise(dump, estimates, rows), _outlier_channels(dump, rows)])
+    return sorted(found, key=lambda finding: rank[finding.examples[0].key])
+
+
+def _rounded(dump: Dump) -> NDArray[np.bool_]:
+    """By row, whether a quantizer rounds it. Without sensitivity, that is known only of the inputs of weights."""
+    if dump.sensitivity is not None:
+        return dump.sensitivity.rounded
+    return np.array([info.layer_input for info in dump.catalog.tensors], bool)
+
+
+def _imprecise(dump: Dump, estimates: RoundingEstimates, rows: NDArray[np.intp]) -> Finding | None:
+    """The tensors whose rounding harms the outputs or, where that is unknown, whose own SQNR is low."""
+    noise, harm = estimates.output_noise[rows], estimates.harm
+    poor = rows[np.where(np.isnan(noise), estimates.sqnr[rows] < LOW_SQNR, noise >= HARMFUL)]
     if not len(poor):
         return None
-    examples, gains = [], []
-    for tensor in _distinct(dump, poor, sqnr[poor]):
-        chosen = (ranges.choose(tensor, method) for method in ("minmax", "mse"))
-        plain, best = (ranges.squared_error(tensor, *ends) for ends in chosen)
-        gains.append(10 * np.log10(plain / best) if 0 < best < plain else 0)
-        remedy = f"mse gains {gains[-1]:.1f} dB" if gains[-1] >= WORTHWHILE_GAIN else "no other range does much better"
-        examples.append(example(tensor.info, f"{sqnr[tensor.row]:.1f} dB with minmax; {remedy}"))
-    summary = f"At 8 bits, the estimated SQNR of {counted(len(poor), 'tensor')} is under {LOW_SQNR:g} dB."
-    advice = (
-        "Try --method mse, and check with `calib compare`: a model may need the outliers that it clips."
-        if max(gains) >= WORTHWHILE_GAIN
-        else "If `calib compare` shows a loss, leave these in float or give them 16 bits."
-    )
+    examples = []
+    for tensor in _first_distinct(dump, poor.tolist()):
+        share = (
+            "" if np.isnan(harm[tensor.row]) else f", and {harm[tensor.row]:.0%} of the estimated harm to the outputs"
+        )
+        examples.append(example(tensor.info, f"{estimates.sqnr[tensor.row]:.1f} dB of SQNR{share}"))
+    summary = f"8 bits are likely too few for {counted(len(poor), 'tensor')}."
+    advice = "`calib quantize` weighs this itself. With another quantizer, leave these in float or give them 16 bits."
     return Finding("precision", "note", summary, advice, tuple(examples))
 
 
-def outlier_channels(dump: Dump) -> Finding | None:
-    """The inputs of weighted operators whose range is set by a few channels."""
+def _outlier_channels(dump: Dump, rows: NDArray[np.intp]) -> Finding | None:
+    """The inputs of weighted layers whose range is set by a few channels."""
     found: dict[int, tuple[NDArray[np.intp], float]] = {}
-    for row in ordinary_rows(dump).tolist():
+    for row in rows.tolist():
         if dump.catalog.tensors[row].layer_input and len(channels := dump.totals.channels[row]):
             peaks = np.fmax(-channels[:, 0], channels[:, 1])
             live = np.sort(peaks[peaks > 0])
@@ -49,13 +65,13 @@ def outlier_channels(dump: Dump) -> Finding | None:
     if not found:
         return None
     examples = []
-    for tensor in _distinct(dump, np.array(list(found)), -np.array([ratio for _, ratio in found.values()])):
+    for tensor in _first_distinct(dump, found):
         outliers, ratio = found[tensor.row]
         which = listed([str(channel) for channel in outliers[:EXAMPLES]], len(outliers))
         subject = f"channel {which} reaches" if len(outliers) == 1 else f"channels {which} reach"
         examples.append(example(tensor.info, f"{subject} {ratio:,.0f} times the median channel"))
     summary = f"Outlier channels set the range of {counted(len(found), 'tensor')}, leaving few levels for the rest."
-    advice = "Smoothing moves them into the weights: see `calib quantize --help`."
+    advice = "Smoothing moves them into the weights, and `calib quantize` applies it where it helps."
     return Finding("channels", "note", summary, advice, tuple(examples))
 
 
@@ -69,10 +85,10 @@ def _least_outlier(peaks: Floats) -> float:
     return float(min([*past_gap[:1], *past_crowd[:1]], default=0))
 
 
-def _distinct(dump: Dump, rows: NDArray[np.intp], scores: Floats) -> list[Tensor]:
-    """The few of lowest score, without those that are only another's values reshaped."""
+def _first_distinct(dump: Dump, rows: Iterable[int]) -> list[Tensor]:
+    """The first few, without those that are only another's values reshaped."""
     tensors: dict[tuple[float | None, ...], Tensor] = {}
-    for row in rows[np.argsort(scores, kind="stable")].tolist():
+    for row in rows:
         tensor = Tensor(dump, row)
         tensors.setdefault((tensor.min, tensor.max), tensor)
         if len(tensors) == EXAMPLES:

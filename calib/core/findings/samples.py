@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.core.dump import Dump
+from calib.core.estimates import ordinary_rows
 from calib.core.findings.finding import EXAMPLES, Finding, counted, example, is_fed, listed
 from calib.core.histogram import Floats
-from calib.core.sqnr import ordinary_rows
 
 CELLS = 1 << 20
 """The most (sample, tensor) pairs that are read, which keeps a long recording quick to show."""

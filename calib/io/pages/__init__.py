@@ -1,4 +1,4 @@
-"""HTML, from the templates in this folder. Whatever they are given is escaped, so names stay text."""
+"""HTML, from the templates in the folder beside this file. Whatever they are given is escaped, so names stay text."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def _number(value: float | None) -> str:
 
 
 _environment = Environment(
-    loader=PackageLoader(__name__, "."),
+    loader=PackageLoader(__name__),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

@@ -14,10 +14,10 @@ from calib_cli.range_options import range_options
 if TYPE_CHECKING:
     from calib.core.overview import Record
 
-Order = Literal["name", "operator", "min", "max", "range", "count", "nan", "inf", "sqnr"]
+Order = Literal["name", "operator", "min", "max", "range", "count", "nan", "inf", "sqnr", "harm"]
 
 _ALWAYS = {"key": "key", "name": "name", "operator": "operator", "min": "min", "max": "max"}
-_WHERE_ANY = {"sqnr": "SQNR dB", "nan_count": "NaN", "inf_count": "Inf"}
+_WHERE_ANY = {"sqnr": "SQNR dB", "harm": "harm %", "nan_count": "NaN", "inf_count": "Inf"}
 
 
 @including(range_options)
@@ -43,7 +43,7 @@ def show(
         for info in loaded.skipped
         if overview.matches(info, pattern)
     ][: top if skipped and top else None]
-    table = [] if skipped else overview.select(dump, loaded.sqnr, pattern, sort, reverse, top, **options)
+    table = [] if skipped else overview.select(dump, loaded.estimates, pattern, sort, reverse, top, **options)
     if pattern and not (table or absent):
         raise calib.CalibError(f"no {'skipped ' * skipped}tensor's name, operator or key matches {pattern!r}")
     if as_json:
@@ -62,7 +62,10 @@ def show(
 
 
 def _say_tensors(table: list["Record"], sort: str | None) -> None:
+    from calib.core.overview import percent
+
     columns = _ALWAYS | {column: column for column in ("low", "high") if column in table[0]}
     columns |= {"count": "count"} if sort == "count" else {}
     columns |= {column: header for column, header in _WHERE_ANY.items() if any(record[column] for record in table)}
+    table = [record | {"harm": percent(record["harm"])} for record in table]
     terminal.say_table(list(columns.values()), [[record[column] for column in columns] for record in table])
