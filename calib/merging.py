@@ -66,7 +66,7 @@ def join(dumps: Iterable[tuple[str, Dump]], scratch: IO[bytes]) -> tuple[Dump, I
     datasets, positions = joining.join(pieces)
     origins.sort(key=_Origin.rank)
     models, options, versions, probe = origins[0]
-    providers = list(dict.fromkeys(name for origin in origins for name in origin.options["providers"]))
+    providers = list(dict.fromkeys(name for origin in origins for name in origin.options.get("providers", ())))
     catalog, options = replace(first.catalog, models=models), options | {"providers": providers}
     no_axis = {row for row, tensor in enumerate(catalog.tensors) if tensor.channel_axis is None}
     summed = totals.without_channels(totals.add(sums), no_axis)

@@ -17,7 +17,7 @@ from calib.io import dumpfile
 def test_h5py_alone_reads_it_as_documented(example_dump, example_data):
     images = np.load(example_data)["image"]
     with h5py.File(example_dump) as file:
-        assert (file.attrs["format"], file.attrs["version"]) == ("calib", 1)
+        assert (file.attrs["format"], file.attrs["version"]) == ("calib", 2)
         row = list(file["tensors/name"].asstr()).index("image")
         assert (file["tensors/max"][row], file["tensors/count"][row]) == (images.max(), images.size)
         np.testing.assert_array_equal(file["samples/extremes"][:, row, 1], images.max((1, 2, 3)))
@@ -34,7 +34,7 @@ def test_columns_that_it_does_not_know_are_ignored(example_dump, tmp_path):
 
 def test_a_later_format_is_refused(example_dump, tmp_path):
     with h5py.File(shutil.copy(example_dump, tmp_path / "later.h5"), "r+") as file:
-        file.attrs["version"] = 2
+        file.attrs["version"] = 3
     with pytest.raises(calib.CalibError, match="upgrade calib"):
         calib.load(tmp_path / "later.h5")
 

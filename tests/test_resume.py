@@ -17,7 +17,6 @@ from cases import build, chain
 from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences, wait_until
 
 import calib
-from calib.core import blocks
 from calib.exec.run import workers
 from calib.exec.stats.tally import Tally
 from calib.io import dumpfile
@@ -55,7 +54,7 @@ def out(tmp_path):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Rows go to disk a few at a time, as those of a long run do."""
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr("calib.core.samples.BLOCK_BYTES", 2000)
 
 
 def fail_at(position, model, data, out, **options):
@@ -280,7 +279,7 @@ def test_rows_stream_to_the_file_and_load_lazily(save, out, small_blocks, monkey
 
 
 def test_memory_does_not_grow_with_the_rows(save, out, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("calib.core.samples.BLOCK_BYTES", 100_000)
     monkeypatch.setattr(dumpfile, "EAGER_BYTES", 0)
     monkeypatch.setattr(workers, "MAX_BATCH", 8)
     model, peaks = save(chain(100)), []

@@ -3,12 +3,12 @@
 import numpy as np
 
 from calib.core.catalog import Catalog
-from calib.core.samples import BLOCK_BYTES, SampleRows
+from calib.core.samples import SampleRows, block_length
 
 
 def length(catalog: Catalog) -> int:
     """How many samples' rows take a few megabytes."""
-    return max(1, BLOCK_BYTES // (16 * len(catalog.tensors) + 512))
+    return block_length(len(catalog.tensors))
 
 
 def empty(catalog: Catalog) -> SampleRows:

@@ -53,8 +53,13 @@ class SampleRows:
 
     def blocks(self) -> Iterator["SampleRows"]:
         """All samples, a few megabytes at a time."""
-        step = max(1, BLOCK_BYTES // (16 * self.extremes.shape[1] + 128))
+        step = block_length(self.extremes.shape[1])
         return (self.take(slice(start, start + step)) for start in range(0, len(self), step))
+
+
+def block_length(tensors: int) -> int:
+    """How many samples' rows take a few megabytes."""
+    return max(1, BLOCK_BYTES // (16 * tensors + 512))
 
 
 def concatenate(blocks: Sequence[SampleRows]) -> SampleRows:

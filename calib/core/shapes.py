@@ -28,6 +28,8 @@ def from_json(shapes: Mapping[str, Any] | None) -> InputShapes | None:
     """Restore what JSON turned into lists."""
     if shapes is None:
         return None
+    if not isinstance(shapes, Mapping):
+        raise ValueError("its shapes are malformed")
     return {name: seen and ShapeRange(*(tuple(map(int, sizes)) for sizes in seen)) for name, seen in shapes.items()}
 
 

@@ -1,7 +1,7 @@
 """The dump's HDF5 format, which docs/format.md describes."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.core import shapes
+from calib.core import blocks, consistency, shapes
 from calib.core.catalog import Catalog, ModelInfo, SubgraphInfo, TensorInfo
 from calib.core.dataset import DatasetInfo
 from calib.core.dump import Dump
@@ -20,9 +20,13 @@ from calib.core.keys import Key
 from calib.core.samples import SampleRows
 from calib.core.sensitivity import Sensitivity
 from calib.core.totals import Totals
+from calib.io import columns
+from calib.io.columns import FLAGS, FLOATS, INTEGERS, TEXT, Shape, StoredColumn
 from calib.io.hdf5 import creating, open_to_read
 
-FORMAT, VERSION = "calib", 1
+FORMAT, VERSION = "calib", 2
+HDF5_LAYOUT = ("v110", "v110")
+"""The oldest in which HDF5 keeps checksums of all its own structures."""
 NO_AXIS = -128
 EAGER_BYTES = 16 << 20
 """Per-sample extremes up to this size are read at once, so that the file need not stay open."""
@@ -30,91 +34,40 @@ EAGER_BYTES = 16 << 20
 _COUNTS = ("count", "nan_count", "inf_count")
 _TENSOR_TYPES = Key.__annotations__ | TensorInfo.__annotations__ | {"channel_axis": int}
 del _TENSOR_TYPES["key"]
-_SAMPLE_TYPES = {"label": h5py.string_dtype(), "digest": np.uint64, "extremes": float, "unmasked_min": float}
+_KINDS = {int: INTEGERS, bool: FLAGS, str: TEXT}
 
 
-def write(path: Path, dump: Dump, blocks: Iterable[SampleRows] | None = None) -> None:
-    """Write atomically. `blocks` streams the per-sample rows in place of `dump.samples`."""
-    catalog, totals = dump.catalog, dump.totals
-    with creating(path) as file:
-        file.attrs.update(
-            format=FORMAT, version=VERSION, options=json.dumps(dump.options), versions=json.dumps(dump.versions)
-        )
-        _write_table(file, "models", ModelInfo.__annotations__, catalog.models)
-        _write_table(file, "datasets", DatasetInfo.__annotations__, dump.datasets)
-        _write_table(file, "subgraphs", SubgraphInfo.__annotations__, catalog.subgraphs)
-        _write_table(file, "tensors", _TENSOR_TYPES, [_flatten(tensor) for tensor in catalog.tensors])
-        _write_table(file, "skipped", _TENSOR_TYPES, [_flatten(tensor) for tensor in catalog.skipped])
-        file["outputs"] = np.array([(*key, row) for key, row in catalog.outputs.items()], np.int64).reshape(-1, 4)
-        file["subgraphs/executions"] = totals.executions
-        file["tensors/min"], file["tensors/max"] = totals.extremes.T
-        for name, column in zip(_COUNTS, totals.counts.T, strict=True):
-            file["tensors"][name] = column
-        if dump.probe is not None:
-            file["tensors/probe"] = dump.probe
-        file["histograms/offsets"] = np.cumsum([0, *(len(histogram.bins) for histogram in totals.histograms)])
-        file["histograms/bins"], file["histograms/counts"] = map(
-            np.concatenate, zip(EMPTY, *totals.histograms, strict=True)
-        )
-        file["channels/offsets"] = np.cumsum([0, *map(len, totals.channels)])
-        file["channels/extremes"] = np.concatenate([np.empty((0, 2)), *totals.channels])
-        if totals.moments is not None:
-            file["channels/moments"] = np.concatenate([np.empty((0, 3)), *totals.moments])
-        if totals.shapes is not None:
-            file.attrs["shapes"] = json.dumps(totals.shapes)
-        if dump.sensitivity:
-            file["tensors/gain"], file["tensors/rounded"] = dump.sensitivity.gain, dump.sensitivity.rounded
-        _write_samples(file.create_group("samples"), catalog, dump.samples.blocks() if blocks is None else blocks)
+def write(path: Path, dump: Dump, rows: Iterable[SampleRows] | None = None) -> None:
+    """Write atomically. `rows` streams the per-sample rows in place of `dump.samples`."""
+    catalog = dump.catalog
+    with creating(path, HDF5_LAYOUT) as file:
+        file.attrs.update(format=FORMAT, version=VERSION)
+        described = {"options": dump.options, "versions": dump.versions, "shapes": dump.totals.shapes}
+        file.attrs.update({name: np.bytes_(json.dumps(value)) for name, value in described.items()})
+        whole = {
+            **_table("models", ModelInfo.__annotations__, catalog.models),
+            **_table("datasets", DatasetInfo.__annotations__, dump.datasets),
+            **_table("subgraphs", SubgraphInfo.__annotations__, catalog.subgraphs),
+            **_table("tensors", _TENSOR_TYPES, [_flatten(tensor) for tensor in catalog.tensors]),
+            **_table("skipped", _TENSOR_TYPES, [_flatten(tensor) for tensor in catalog.skipped]),
+            "outputs": np.array([(*key, row) for key, row in catalog.outputs.items()], np.int64).reshape(-1, 4),
+            **_statistics(dump),
+        }
+        for name, values in whole.items():
+            columns.write(file, name, values)
+        group = file.create_group("samples")
+        for block in dump.samples.blocks() if rows is None else rows:
+            _append_samples(group, block)
+        if not len(group):
+            _append_samples(group, blocks.empty(catalog))
 
 
-def read(path: Path) -> Dump:
-    """Read a dump. Large per-sample columns stay in the file, which is held open even if it is later replaced."""
-    try:
-        file = open_to_read(path, rdcc_nbytes=64 << 20, rdcc_nslots=100_003)
-        if file.attrs.get("format") != FORMAT:
-            raise CalibError(f"{path} is an HDF5 file, but not a dump that `calib record` wrote")
-        if file.attrs["version"] > VERSION:
-            raise CalibError(f"{path} has format version {file.attrs['version']}, past {VERSION}: upgrade calib")
-        return _read(file)
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
-        raise CalibError(f"{path} is cut off, damaged or not a dump: {error}") from error
-
-
-def _read(file: h5py.File) -> Dump:
-    catalog = Catalog(
-        [ModelInfo(*row) for row in _read_table(file["models"], ModelInfo._fields)],
-        [SubgraphInfo(*row) for row in _read_table(file["subgraphs"], SubgraphInfo._fields)],
-        _read_tensors(file["tensors"]),
-        _read_tensors(file["skipped"]),
-        {(model, subgraph, io): row for model, subgraph, io, row in file["outputs"][:].tolist()},
-    )
-    tensors = file["tensors"]
-    bins, counts = (_read_ragged(file["histograms"], name) for name in ("bins", "counts"))
-    totals = Totals(
-        np.stack([tensors["min"][:], tensors["max"][:]], axis=1),
-        np.stack([tensors[name][:] for name in _COUNTS], axis=1),
-        [Histogram(*row) for row in zip(bins, counts, strict=True)],
-        _read_ragged(file["channels"], "extremes"),
-        file["subgraphs/executions"][:],
-        _read_ragged(file["channels"], "moments") if "moments" in file["channels"] else None,
-        shapes.from_json(json.loads(file.attrs.get("shapes", "null"))),
-    )
-    stored = file["samples"]
-    lazy = ("label", "extremes", "unmasked_min") if stored["extremes"].nbytes > EAGER_BYTES else ()
-    columns = {name: _decoded(stored[name]) for name in SampleRows.__annotations__}
-    samples = SampleRows(**{name: column if name in lazy else column[:] for name, column in columns.items()})
-    if samples.extremes.shape != (len(samples), len(catalog.tensors), 2) or len(bins) != len(catalog.tensors):
-        raise ValueError("its tables differ in length")
-    return Dump(
-        catalog,
-        totals,
-        samples,
-        [DatasetInfo(*row) for row in _read_table(file["datasets"], DatasetInfo._fields)],
-        json.loads(file.attrs["options"]),
-        json.loads(file.attrs["versions"]),
-        tensors["probe"][:] if "probe" in tensors else None,
-        Sensitivity(tensors["gain"][:], tensors["rounded"][:]) if "gain" in tensors else None,
-    )
+def _table(name: str, types: Mapping[str, Any], rows: Sequence[tuple[Any, ...]]) -> dict[str, NDArray[Any]]:
+    table = {}
+    for position, (column, kind) in enumerate(types.items()):
+        values = [row[position] for row in rows]
+        table[f"{name}/{column}"] = columns.encoded(values) if kind is str else np.array(values, kind)
+    return table
 
 
 def _flatten(tensor: TensorInfo) -> tuple[Any, ...]:
@@ -122,54 +75,147 @@ def _flatten(tensor: TensorInfo) -> tuple[Any, ...]:
     return (*tensor.key, *rest)
 
 
-def _read_tensors(group: h5py.Group) -> list[TensorInfo]:
-    marked = "layer_input" in group
-    tensors = []
-    for row in _read_table(group, [column for column in _TENSOR_TYPES if marked or column != "layer_input"]):
-        tensor = TensorInfo(Key(*row[:5]), *row[5:])
-        if tensor.channel_axis == NO_AXIS:
-            tensor = tensor._replace(channel_axis=None)
-        elif not marked:  # In version 1, only the inputs of layers have channels.
-            tensor = tensor._replace(layer_input=True)
-        tensors.append(tensor)
-    return tensors
+def _statistics(dump: Dump) -> dict[str, NDArray[Any]]:
+    totals = dump.totals
+    bins, counts = map(np.concatenate, zip(EMPTY, *totals.histograms, strict=True))
+    arrays = {
+        "subgraphs/executions": totals.executions,
+        "tensors/min": totals.extremes[:, 0],
+        "tensors/max": totals.extremes[:, 1],
+        **{f"tensors/{name}": column for name, column in zip(_COUNTS, totals.counts.T, strict=True)},
+        "histograms/offsets": np.cumsum([0, *(len(histogram.bins) for histogram in totals.histograms)]),
+        "histograms/bins": bins,
+        "histograms/counts": counts,
+        "channels/offsets": np.cumsum([0, *map(len, totals.channels)]),
+        "channels/extremes": np.concatenate([np.empty((0, 2)), *totals.channels]),
+    }
+    if totals.moments is not None:
+        arrays["channels/moments"] = np.concatenate([np.empty((0, 3)), *totals.moments])
+    if dump.probe is not None:
+        arrays["tensors/probe"] = dump.probe
+    if dump.sensitivity:
+        arrays |= {"tensors/gain": dump.sensitivity.gain, "tensors/rounded": dump.sensitivity.rounded}
+    return arrays
 
 
-def _write_table(file: h5py.File, name: str, types: dict[str, Any], rows: Sequence[tuple[Any, ...]]) -> None:
-    group = file.create_group(name)
-    for position, (column, kind) in enumerate(types.items()):
-        values = [row[position] for row in rows]
-        group[column] = _encoded(values) if kind is str else np.array(values, kind)
+def _append_samples(group: h5py.Group, block: SampleRows) -> None:
+    for name, column in block.columns().items():
+        columns.append(group, name, columns.encoded(column[:]) if name == "label" else column[:])
 
 
-def _read_table(group: h5py.Group, columns: Iterable[str]) -> Iterable[tuple[Any, ...]]:
-    return zip(*(_decoded(group[column])[:].tolist() for column in columns), strict=True)
+def read(path: Path) -> Dump:
+    """Read a dump. Large per-sample columns stay in the file, which is held open even if it is later replaced."""
+    with columns.reading(path):
+        file = open_to_read(path, rdcc_nbytes=64 << 20, rdcc_nslots=100_003)
+        if not is_dump(file):
+            raise CalibError(f"{path} is an HDF5 file, but not a dump that `calib record` wrote")
+        if file.attrs["version"] > VERSION:
+            raise CalibError(f"{path} has format version {file.attrs['version']}, past {VERSION}: upgrade calib")
+        dump = _DumpReader(path, file).dump()
+        consistency.check(dump)
+        return dump
 
 
-def _read_ragged(group: h5py.Group, name: str) -> list[NDArray[Any]]:
-    values = group[name][:]
-    return [values[start:stop] for start, stop in pairwise(group["offsets"][:].tolist())]
+def is_dump(file: h5py.File) -> bool:
+    """Whether an HDF5 file says that it is a dump, of any version."""
+    # The text of `format` is the one part that has no checksum, and HDF5 can loop forever on damage to it.
+    if "format" in file.attrs and "version" in file.attrs and "tensors" in file and "histograms" in file:
+        return True
+    return str(file.attrs.get("format")) == FORMAT
 
 
-def _write_samples(group: h5py.Group, catalog: Catalog, blocks: Iterable[SampleRows]) -> None:
-    row_shapes = {"extremes": (len(catalog.tensors), 2), "unmasked_min": (len(catalog.masked),)}
-    for name in SampleRows.__annotations__:
-        shape = row_shapes.get(name, ())
-        chunks = (64, *(min(max(size, 1), 64) for size in shape)) if shape else (512,)
-        dtype = _SAMPLE_TYPES.get(name, np.int64)
-        group.create_dataset(name, (0, *shape), dtype, maxshape=(None,) * len(chunks), chunks=chunks)
-    for block in blocks:
-        for name, column in block.columns().items():
-            dataset = group[name]
-            start = len(dataset)
-            dataset.resize(start + len(block), axis=0)
-            dataset[start:] = _encoded(column[:]) if name == "label" else column[:]
+class _DumpReader:
+    """Reads each column only after its shape has been checked against those before it."""
 
+    def __init__(self, path: Path, file: h5py.File) -> None:
+        self._path, self._file = path, file
 
-def _encoded(texts: Iterable[str]) -> NDArray[Any]:
-    # A file's name need not be valid Unicode.
-    return np.array([text.encode(errors="backslashreplace") for text in texts], h5py.string_dtype())
+    def dump(self) -> Dump:
+        catalog = Catalog(
+            [ModelInfo(*row) for row in self._table("models", ModelInfo.__annotations__)],
+            [SubgraphInfo(*row) for row in self._table("subgraphs", SubgraphInfo.__annotations__)],
+            self._tensors("tensors"),
+            self._tensors("skipped"),
+            {(model, graph, io): row for model, graph, io, row in self._read("outputs", INTEGERS, None, 4).tolist()},
+        )
+        rows, sensitivity = len(catalog.tensors), None
+        if "tensors/gain" in self._file:
+            gain, rounded = self._read("tensors/gain", FLOATS, rows), self._read("tensors/rounded", FLAGS, rows)
+            sensitivity = Sensitivity(gain, rounded)
+        return Dump(
+            catalog,
+            self._totals(catalog),
+            self._samples(catalog),
+            [DatasetInfo(*row) for row in self._table("datasets", DatasetInfo.__annotations__)],
+            self._json("options"),
+            self._json("versions"),
+            self._read("tensors/probe", FLOATS, rows, None) if "tensors/probe" in self._file else None,
+            sensitivity,
+        )
 
+    def _totals(self, catalog: Catalog) -> Totals:
+        rows = len(catalog.tensors)
+        bins, counts = (self._ragged("histograms", name, INTEGERS, rows) for name in ("bins", "counts"))
+        return Totals(
+            np.stack([self._read(f"tensors/{name}", FLOATS, rows) for name in ("min", "max")], axis=1),
+            np.stack([self._read(f"tensors/{name}", INTEGERS, rows) for name in _COUNTS], axis=1),
+            [Histogram(*row) for row in zip(bins, counts, strict=True)],
+            self._ragged("channels", "extremes", FLOATS, rows, 2),
+            self._read("subgraphs/executions", INTEGERS, len(catalog.subgraphs)),
+            self._ragged("channels", "moments", FLOATS, rows, 3) if "channels/moments" in self._file else None,
+            shapes.from_json(self._json("shapes")) if "shapes" in self._file.attrs else None,
+        )
 
-def _decoded(dataset: h5py.Dataset) -> Any:
-    return dataset.asstr() if h5py.check_string_dtype(dataset.dtype) else dataset
+    def _samples(self, catalog: Catalog) -> SampleRows:
+        [count] = self._column("samples/index", INTEGERS, (None,)).shape
+        wide: dict[str, tuple[str, Shape]] = {
+            "label": (TEXT, (count,)),
+            "extremes": (FLOATS, (count, len(catalog.tensors), 2)),
+            "unmasked_min": (FLOATS, (count, len(catalog.masked))),
+        }
+        stored = {
+            name: self._column(f"samples/{name}", *wide.get(name, (INTEGERS, (count,))))
+            for name in SampleRows.__annotations__
+        }
+        lazy = wide if self._file["samples/extremes"].nbytes > EAGER_BYTES else ()
+        held: dict[str, Any] = {name: column if name in lazy else column[:] for name, column in stored.items()}
+        return SampleRows(**held)
+
+    def _tensors(self, name: str) -> list[TensorInfo]:
+        marked = f"{name}/layer_input" in self._file
+        types = {column: kind for column, kind in _TENSOR_TYPES.items() if marked or column != "layer_input"}
+        tensors = []
+        for row in self._table(name, types):
+            tensor = TensorInfo(Key(*row[:5]), *row[5:])
+            if tensor.channel_axis == NO_AXIS:
+                tensor = tensor._replace(channel_axis=None)
+            elif not marked:  # In version 1, only the inputs of layers have channels.
+                tensor = tensor._replace(layer_input=True)
+            tensors.append(tensor)
+        return tensors
+
+    def _table(self, name: str, types: Mapping[str, Any]) -> Iterable[tuple[Any, ...]]:
+        table: list[list[Any]] = []
+        for column, kind in types.items():
+            table.append(self._read(f"{name}/{column}", _KINDS[kind], len(table[0]) if table else None).tolist())
+        return zip(*table, strict=True)
+
+    def _ragged(self, group: str, name: str, kinds: str, rows: int, *width: int) -> list[NDArray[Any]]:
+        offsets = self._read(f"{group}/offsets", INTEGERS, rows + 1).tolist()
+        if offsets[0] or offsets != sorted(offsets):
+            raise ValueError(f"{group}/offsets do not ascend from 0")
+        values = self._read(f"{group}/{name}", kinds, offsets[-1], *width)
+        return [values[start:stop] for start, stop in pairwise(offsets)]
+
+    def _json(self, name: str) -> Any:
+        try:
+            return json.loads(self._file.attrs[name])
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"its {name} are not JSON ({error})") from error
+
+    def _read(self, name: str, kinds: str, *shape: int | None) -> NDArray[Any]:
+        values: NDArray[Any] = self._column(name, kinds, shape)[:]
+        return values
+
+    def _column(self, name: str, kinds: str, shape: Shape) -> StoredColumn:
+        return StoredColumn(self._path, self._file, name, kinds, shape)

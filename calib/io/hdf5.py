@@ -77,7 +77,7 @@ class _Unfailing(io.FileIO):
 
 
 @contextmanager
-def creating(path: Path) -> Iterator[h5py.File]:
+def creating(path: Path, libver: tuple[str, str] | None = None) -> Iterator[h5py.File]:
     """Give an empty file, which becomes `path` if the block ends well. A failed write is a CalibError at its end.
 
     A signal's exception would be such a failed write, so signals wait: a long block should call `interrupts.check`.
@@ -85,7 +85,7 @@ def creating(path: Path) -> Iterator[h5py.File]:
     with atomic.replacing(path) as temporary, interrupts.only_at_checks():
         raw = _Unfailing(temporary, "w+")
         try:
-            with io.BufferedRandom(raw) as stream, h5py.File(stream, "w") as file:
+            with io.BufferedRandom(raw) as stream, h5py.File(stream, "w", libver=libver) as file:
                 yield file
         finally:
             if raw.errno:

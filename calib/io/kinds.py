@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from calib.io import hdf5
+from calib.io import dumpfile, hdf5
 
 HEAD_BYTES = 64 << 10
 """How much of a text file is looked at."""
@@ -50,7 +50,7 @@ def uses_weights(model: Path, name: str) -> bool:
 
 def _is_dump(path: Path) -> bool:
     with hdf5.open_to_read(path) as file:
-        return str(file.attrs.get("format")) == "calib"
+        return dumpfile.is_dump(file)
 
 
 def _is_quantized(path: Path) -> bool:
