@@ -1,18 +1,31 @@
+"""`calib.compare` and its command, checked against plain ONNX Runtime sessions and NumPy."""
+
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from cases import CASES, W, build, feeds, rand
+from cases import CASES, F, W, build, feeds, rand
 
 import calib
-from calib.quant.measure import Error
 
-LAYERS = "g (float[4,8] x) => (float[4,8] y, int64[4,1] label) {{ {} label = ArgMax<axis=1>(y) }}"
+LAYERS = "g (float[N,8] x) => (float[N,8] y, int64[N,1] label) {{ {} label = ArgMax<axis=1>(y) }}"
+LINEAR = "g ({}[{},8] x) => ({}[N,8] y) {{ {} }}"
 
 
 def rounded(name, scale):
     return f"{name}q = QuantizeLinear({name}, {scale}, zero) {name}d = DequantizeLinear({name}q, {scale}, zero)"
+
+
+def sqnr(wanted, actual):
+    wanted = np.asarray(wanted, float)
+    return 10 * np.log10(np.square(wanted - wanted.mean(-1, keepdims=True)).sum() / np.square(actual - wanted).sum())
+
+
+def run(path, samples):
+    session = onnxruntime.InferenceSession(path)
+    return np.concatenate([session.run(None, feed)[0] for feed in samples]).astype(float)
 
 
 @pytest.fixture
@@ -20,73 +33,89 @@ def pair(save):
     """Two layers. The tensor between them is rounded coarsely, and the input finely."""
     reference = build(LAYERS.format("a = MatMul(x, w) b = Neg(a) y = MatMul(b, w)"), w=W)
     body = f"{rounded('x', 'fine')} a = MatMul(xd, w) b = Neg(a) {rounded('b', 'coarse')} y = MatMul(bd, w)"
-    quantized = build(LAYERS.format(body), w=W, fine=np.float32(0.03), coarse=np.float32(2), zero=np.uint8(128))
+    quantized = build(LAYERS.format(body), w=W, fine=F(0.03), coarse=F(2), zero=np.uint8(128))
     return save(reference, "float.onnx"), save(quantized, "int8.onnx")
+
+
+@pytest.fixture
+def linear(save):
+    return save(build(LINEAR.format("float", "N", "float", "y = MatMul(x, w)"), w=W), "float.onnx")
 
 
 def test_outputs_agree_with_numpy(pair):
     samples = feeds(rand(4, 8, n=16))
-    sessions = map(onnxruntime.InferenceSession, pair)
-    wanted, actual = (np.concatenate([s.run(["y"], feed)[0] for feed in samples]).astype(float) for s in sessions)
-    centred, noise = (rows - rows.mean(1, keepdims=True) for rows in (wanted, actual - wanted))
+    wanted, actual = (run(path, samples) for path in pair)
     agreement = np.mean(wanted.argmax(1) == actual.argmax(1))
     cosine = np.vdot(wanted, actual) / np.linalg.norm(wanted) / np.linalg.norm(actual)
     result = calib.compare(*pair, samples)
-    assert result.outputs["y"] == pytest.approx(
-        (10 * np.log10((centred**2).sum() / (noise**2).sum()), cosine, agreement)
-    )
-    assert agreement < 1 and result.outputs["label"] == (None, None, agreement)
+    y, label = result.outputs.values()
+    assert (y.sqnr, y.cosine, y.top1) == pytest.approx((sqnr(wanted, actual), cosine, agreement))
+    assert agreement < 1 and (label.sqnr, label.cosine, label.top1) == (None, None, agreement)
     assert (result.reference.size, result.quantized.size) == tuple(path.stat().st_size for path in pair)
+    each = [sqnr(*sample) for sample in zip(wanted.reshape(16, 4, 8), actual.reshape(16, 4, 8), strict=True)]
+    assert [sample.sqnr for sample in result.worst] == pytest.approx(sorted(each)[:10])
 
 
-def test_the_coarse_tensor_ranks_first(pair):
-    first, second, *_ = calib.compare(*pair, feeds(rand(4, 8, n=16))).tensors
-    assert first.name == "b" and first.added > 5 * second.added
+def test_a_weight_only_model_is_measured_as_a_default_session_runs_it(save):
+    weights, text = rand(64, 64, n=1)[0], "g (float[N,64] x) => (float[N,64] y) {{ {} y = MatMul(x, w) }}"
+    stored = {"q": np.rint(weights * 30).astype(np.int8), "scale": np.full(64, 1 / 30, F)}
+    reference = save(build(text.format(""), w=weights), "float.onnx")
+    quantized = save(build(text.format("w = DequantizeLinear(q, scale)"), 21, 10, **stored), "int8.onnx")
+    samples = feeds(rand(8, 64))
+    wanted = sqnr(run(reference, samples), run(quantized, samples))
+    assert calib.compare(reference, quantized, samples).sqnr == pytest.approx(wanted)
 
 
 def test_each_model_carries_its_own_state(save):
     case = CASES["carried_state"]()
     text = "g (float[1,8] x, float[1,8] state) => (float[1,8] next) { t = Add(x, state) next = Mul(t, k) }"
-    leaky = save(build(text, k=np.float32(0.9)), "leaky.onnx")
-    wanted, actual = Error(), np.zeros((1, 8), np.float32)
-    for sample, total in zip(case.samples, case.truth["next"], strict=True):
-        actual = (actual + sample["x"]) * np.float32(0.9)
-        wanted.add(total, actual)
+    leaky = save(build(text, k=F(0.9)), "leaky.onnx")
+    actual = [np.zeros((1, 8), F)]
+    for sample in case.samples:
+        actual.append((actual[-1] + sample["x"]) * F(0.9))
     result = calib.compare(save(case.model), leaky, case.samples, **case.options)
-    assert result.outputs["next"].sqnr == pytest.approx(wanted.sqnr, abs=1e-3)
+    assert result.outputs["next"].sqnr == pytest.approx(sqnr(case.truth["next"], np.array(actual[1:])), abs=1e-3)
 
 
-def test_a_large_mean_hides_no_error():
-    error, [signal, noise] = Error(), rand(50, 1000, n=2)
-    error.add(signal - 70, noise - 70)
-    assert error.sqnr == pytest.approx(-3, abs=0.1) and error.cosine > 0.999
+@pytest.mark.parametrize("declared", [False, True])
+def test_integer_inputs_and_outputs(linear, save, declared):
+    body = "xd = DequantizeLinear(x, fine, zero) a = MatMul(xd, w) y = QuantizeLinear(a, coarse, zero)"
+    if declared:  # Nothing in this graph gives the input's scale.
+        body = body.replace(
+            "xd = DequantizeLinear(x, fine, zero)", "c = Cast<to=1>(x) s = Sub(c, mid) xd = Mul(s, fine)"
+        )
+    constants = {"fine": F(0.05), "coarse": F(0.2), "zero": np.uint8(128), "mid": F(128)}
+    model, samples = build(LINEAR.format("uint8", "N", "uint8", body), w=W, **constants), rand(4, 8)
+    if declared:
+        with pytest.raises(calib.CalibError, match="nothing gives its scale"):
+            calib.compare(linear, save(model), feeds(samples))
+        onnx.helper.set_model_props(model, {"calib.io": json.dumps({"x": {"scale": 0.05, "zero_point": 128}})})
+    x = np.concatenate(samples)
+    result = calib.compare(linear, save(model), feeds(samples))
+    assert result.sqnr == pytest.approx(sqnr(x @ W, np.rint(np.rint(x / 0.05) * 0.05 @ W / 0.2) * 0.2), abs=0.01)
+    assert result.tensors[0].name == "y"
 
 
-def test_nan_in_the_quantized_output_is_the_worst_error():
-    error = Error()
-    error.add(np.array([1.0, 2.0]), np.array([1.0, np.nan]))
-    assert (error.sqnr, error.cosine) == (-np.inf, 0)
+def test_data_is_fitted_to_fixed_shapes_and_filler_rows_do_not_count(linear, save, tmp_path):
+    fixed = save(build(LINEAR.format("float", 4, "float", "y = MatMul(x, w)"), w=np.round(W, 1)))
+    np.save(tmp_path / "x.npy", x := rand(9, 8)[0])
+    result = calib.compare(linear, fixed, tmp_path / "x.npy")
+    assert result.samples == 3 and result.sqnr == pytest.approx(sqnr(x @ W, x @ np.round(W, 1)), abs=1e-3)
 
 
-def test_another_model_is_refused(pair, example_model):
+def test_another_model_is_refused(pair, linear, example_model, save):
     with pytest.raises(calib.CalibError, match="input 'image'"):
-        calib.compare(pair[0], example_model, feeds(rand(4, 8)))
+        calib.compare(linear, example_model, feeds(rand(4, 8)))
+    with pytest.raises(calib.CalibError, match="lacks the output 'label'"):
+        calib.compare(pair[1], linear, feeds(rand(4, 8)))
+    assert list(calib.compare(pair[1], linear, feeds(rand(4, 8)), output="y").outputs) == ["y"]
+    with pytest.raises(calib.CalibError, match="needs labels"):
+        calib.compare(linear, linear, feeds(rand(4, 8)), max_drop=1)
 
 
 def test_command(pair, cli, tmp_path):
     np.save(tmp_path / "x.npy", np.concatenate(rand(4, 8)))
-    assert "Neg" in cli("compare", *pair, "x.npy").stdout
-    same = json.loads(cli("compare", pair[0], pair[0], "x.npy", "--json").stdout)
-    assert same["outputs"]["y"]["sqnr"] > 1000 and not any(tensor["added"] for tensor in same["tensors"])
-
-
-def test_a_mean_near_zero_is_not_blamed(save):
-    text = "g (float[4,8] x) => (float[4,1] y) {{ {} y = ReduceMean<axes=[1]>(a) }}"
-    balanced = W - W.mean(1, keepdims=True) * 0.99
-    reference = save(build(text.format("a = MatMul(x, w)"), w=balanced), "float.onnx")
-    body = "wd = DequantizeLinear(w, step, zero) a = MatMul(x, wd)"
-    stored = {"w": np.rint(balanced * 8).astype(np.int8), "step": np.float32(1 / 8), "zero": np.int8(0)}
-    result = calib.compare(reference, save(build(text.format(body), **stored), "int8.onnx"), feeds(rand(4, 8)))
-    tensors = {tensor.name: tensor for tensor in result.tensors}
-    assert tensors["y"].sqnr < tensors["a"].sqnr - 10
-    assert [tensor.name for tensor in result.tensors if tensor.added] == ["a"]
+    failed = cli("compare", *pair, "x.npy", "--min-sqnr", 30, "--threads", 1, status=1)
+    assert "Neg" in failed.stdout and "worst samples" in failed.stdout and "under --min-sqnr 30" in failed.stderr
+    same = json.loads(cli("compare", pair[0], pair[0], "x.npy", "--json", "--min-sqnr", 30).stdout)
+    assert same["outputs"]["y"]["sqnr"] > 1000 and not same["tensors"] and same["float"]["latency"] > 0

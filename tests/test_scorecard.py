@@ -222,7 +222,7 @@ def test_accuracy_and_the_worst_samples(judge):
     assert (accuracy.reference, accuracy.quantized, accuracy.drop) == (90, 80, 10)
     assert accuracy.interval[0] < 0 < 10 < accuracy.interval[1] and "too few" in "".join(scorecard.lines())
     assert {sample.name for sample in scorecard.worst} == {"s16", "s17", "s18", "s19"}
-    with pytest.raises(CalibError, match="classes 0 to 2"):
+    with pytest.raises(CalibError, match="none of the model's 3 classes"):
         scorecard.add({"y": answers[0]}, {"y": answers[0]}, truth=3)
 
 
@@ -247,6 +247,6 @@ def test_memory_does_not_grow_with_the_samples(card):
 
 def test_latency_is_each_side_at_its_best(monkeypatch):
     costs = iter([9, 2, 1, 7, 5, 3])
-    monkeypatch.setattr(latency, "timed", lambda call, on_cpu: next(costs))
+    monkeypatch.setattr(latency, "timed", lambda call, on_cpu: (next(costs), None))
     model = WholeModel(build("g (float[2] x) => (float[2] y) { y = Neg(x) }"), Runtime())
     assert latency.measure(model, model, [{"x": normal(2)}], seconds=0) == (1, 2)

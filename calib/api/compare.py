@@ -1,37 +1,122 @@
 """`calib.compare`."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from calib.api import opening
 from calib.api.data import open_dataset
-from calib.api.opening import PathLike
-from calib.core.wiring import Wiring
-from calib.exec.run.runtime import Provider
-from calib.quant import compare as comparison
+from calib.api.opening import Libraries, ModelSource, Providers
+from calib.comparison.blame import Blame, blame
+from calib.comparison.interface import Interface
+from calib.comparison.result import Comparison
+from calib.comparison.running import ModelPair
+from calib.comparison.scorecard import Judge, Scorecard
+from calib.core.arguments import public
+from calib.core.errors import CalibError
+from calib.exec.graph import indexing
+from calib.exec.graph.load import load
+from calib.exec.plan.cache import Options, Plan
+from calib.exec.run.executor import memory_bytes
+from calib.exec.run.parallelism import cpus
+from calib.exec.run.runtime import Runtime, configure
+from calib.exec.run.state import State
+from calib.io.model_folder import model_in
 
 
+@public
 def compare(
-    model: PathLike,
-    quantized: PathLike,
+    model: ModelSource,
+    quantized: ModelSource,
     data: Any = None,
     *,
+    output: Sequence[str] | str = (),
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    top: int = 10,
+    threads: int | None = None,
     carry: Mapping[str, str] | None = None,
     set: Mapping[str, Any] | None = None,
-    providers: Sequence[Provider] | None = None,
-    custom_ops: Sequence[PathLike] = (),
-    memory: int | str | None = None,
+    providers: Providers = None,
+    custom_ops: Libraries = (),
+    memory: float | str | None = None,
     progress: Callable[[int, int | None], None] | None = None,
     **data_options: Any,
-) -> comparison.Comparison:
-    """Measure a quantized model against its float form: each output's error, size, latency, and where error arises.
+) -> Comparison:
+    """Measure a quantized model against its float form: each output's error, accuracy, size, speed, and what to blame.
 
-    `data` and the keywords are those of `calib.record`.
+    Args:
+        model, quantized: Files, or onnxruntime-genai or Optimum folders.
+        data: As for `calib.record`, like the keywords that are not listed here. With labels, accuracy is measured.
+        output: Names or patterns of the outputs to judge. By default, all but caches and state.
+        min_sqnr, max_drop: Goals in dB and in points of accuracy. The result's `failures` has each that was missed.
+        top: How many of the most harmful tensors to be sure of. 0 skips the blame, which takes most of the time.
+        threads: For each model's session. By default, all processors.
     """
+    if top < 0 or (threads is not None and threads < 1):
+        raise CalibError("--top is 0 or more, and --threads is 1 or more")
+    if any(goal is not None and math.isnan(goal) for goal in (min_sqnr, max_drop)):
+        raise CalibError("--min-sqnr and --max-drop take numbers, not NaN")
     settings = opening.settings(False, memory, providers, custom_ops, carry, set)
-    reference = comparison.Side(Wiring([Path(model)]), settings)
-    candidate = comparison.Side(Wiring([Path(quantized)]), replace(settings, carry={}, fixed={}))
-    dataset = open_dataset(data, reference.executor.inputs, **data_options)
-    return comparison.compare(reference, candidate, dataset, progress)
+    runtime = replace(configure(settings.providers, settings.custom_ops), threads=threads or cpus())
+    on_cpu = replace(runtime, providers=Runtime().providers)
+    budget = memory_bytes(settings.memory)
+    paths = opening.model_path(model), opening.model_path(quantized)
+    plan = Plan([load(model_in(paths[0]))], Options(on_cpu, minmax_only=True, memory=budget, shortcuts=False))
+    reference, candidate = plan.analyses[0].index, indexing.index(load(model_in(paths[1])))
+
+    specs = Interface(reference, candidate).narrowed(plan.inputs(0))
+    state = State(specs, plan.outputs(0), settings.carry, settings.fixed)
+    judge = Judge(reference, state.carry, output)
+    notes: list[str] = []
+    dataset = open_dataset(data, state.inputs, **data_options)
+    needs_labels = max_drop is not None or any(data_options.get(name) is not None for name in ("labels", "classes"))
+    scorecard = judge.scorecard(dataset.classes, needs_labels=needs_labels)
+    pair = ModelPair(reference, candidate, judge, state, runtime)
+    pair.run(dataset, scorecard, progress)
+    costs, feeds = pair.costs(scorecard), pair.feeds
+    del pair  # The blame opens sessions of its own.
+
+    blamed = Blame([], 0)
+    if top and scorecard.sqnr < math.inf:
+        try:
+            blamed = blame(
+                reference,
+                candidate,
+                judge,
+                feeds,
+                runtime=on_cpu,
+                top=top,
+                memory=budget,
+                progress=_after(scorecard.samples, progress),
+            )
+        except CalibError as error:
+            notes.append(f"No tensors are blamed: {error}")
+    return Comparison(
+        scorecard,
+        *costs,
+        threads=runtime.threads,
+        random=dataset.info.random,
+        tensors=blamed.tensors,
+        blame_samples=blamed.samples,
+        notes=[*scorecard.notes, *notes],
+        failures=_missed_goals(scorecard, min_sqnr, max_drop),
+    )
+
+
+def _after(samples: int, progress: Callable[[int, int | None], None] | None) -> Callable[[int, int], None] | None:
+    """The blame's trials are counted on from the samples."""
+    return None if progress is None else lambda done, total: progress(samples + done, samples + total)
+
+
+def _missed_goals(scorecard: Scorecard, min_sqnr: float | None, max_drop: float | None) -> list[str]:
+    missed = []
+    if min_sqnr is not None and scorecard.sqnr < min_sqnr:
+        missed.append(f"The SQNR is {scorecard.sqnr:.2f} dB, under --min-sqnr {min_sqnr:g}.")
+    if max_drop is not None:
+        if not scorecard.accuracy:
+            raise CalibError("--max-drop needs labels, and no sample has one")
+        if scorecard.accuracy.drop > max_drop:
+            missed.append(f"Accuracy falls by {scorecard.accuracy.drop:.2f} points, over --max-drop {max_drop:g}.")
+    return missed

@@ -25,6 +25,16 @@ def as_array(output: Any) -> NDArray[Any] | None:
     return np.stack(items) if items else None
 
 
+def without_filler(values: Mapping[str, Any], feed: Mapping[str, Any], padding: int) -> dict[str, Any]:
+    """Inputs or outputs without the last `padding` rows, where they have a row for each of the batch in `feed`."""
+
+    def rows(value: Any) -> int:
+        return len(value) if isinstance(value, list) or np.ndim(value) else 0
+
+    batches = {size for size in map(rows, feed.values()) if size > padding}
+    return {name: value[:-padding] if rows(value) in batches else value for name, value in values.items()}
+
+
 def real_positions(feed: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
     """Where an attention mask in `feed` marks padding in an output of this shape: False there, by batch and token."""
     for name, mask in feed.items():

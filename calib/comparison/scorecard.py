@@ -7,12 +7,13 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from calib.comparison.accuracy import Accuracy
-from calib.comparison.alignment import as_array
+from calib.comparison.alignment import as_array, without_filler
 from calib.comparison.kinds import OutputForm, classify
 from calib.comparison.meters import OutputError, OutputMeter
 from calib.comparison.traits import output_traits
 from calib.comparison.wording import scorecard_lines
 from calib.core.errors import CalibError
+from calib.core.labels import Classes
 from calib.core.metrics import decibels
 from calib.exec.graph.nodes import Index
 
@@ -52,16 +53,22 @@ class Judge:
         self.needed = [name for name in self.traits if chosen or name not in self.caches] or list(self.traits)
         """The outputs that a score rests on. A caller that wants only the score may pass just these."""
 
-    def scorecard(self) -> "Scorecard":
-        """An empty one."""
-        return Scorecard(self)
+    def scorecard(self, classes: Classes | None = None, needs_labels: bool = True) -> "Scorecard":
+        """An empty one.
+
+        Args:
+            classes: The dataset's, which turn labels into numbers of classes.
+            needs_labels: If False, labels that do not suit the model are no error, and `notes` says why.
+        """
+        return Scorecard(self, classes or Classes(), needs_labels)
 
 
 class Scorecard:
     """A quantized model's errors, summed over samples in constant memory."""
 
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    def __init__(self, judge: Judge, classes: Classes, needs_labels: bool) -> None:
+        self._judge, self._classes, self._needs_labels = judge, classes, needs_labels
+        self._unusable_labels = ""
         self._meters: dict[str, OutputMeter] = {}
         self._forms: dict[str, OutputForm] = {}
         self._worst: dict[str, list[SampleError]] = {}
@@ -76,13 +83,17 @@ class Scorecard:
         feed: Mapping[str, Any] | None = None,
         name: str = "",
         truth: Any = None,
+        padding: int = 0,
     ) -> None:
         """Count one sample, from each model's outputs by name.
 
         Args:
             feed: The sample's inputs, which show its padding and a language model's tokens.
-            truth: The right class, or one for each row of the batch.
+            truth: The right class, or a label for each real row of the batch.
+            padding: How many rows at the end of the batch only fill it.
         """
+        if padding and feed:
+            wanted, actual, feed = (without_filler(each, feed, padding) for each in (wanted, actual, feed))
         name = name or f"sample {self.samples}"
         for output, traits in self._judge.traits.items():
             ours, theirs = as_array(wanted.get(output)), as_array(actual.get(output))
@@ -97,11 +108,21 @@ class Scorecard:
             if sqnr < math.inf and output in self._judge.needed:
                 kept = [*self._worst.get(output, ()), SampleError(name, sqnr, output)]
                 self._worst[output] = sorted(kept, key=lambda sample: sample.sqnr)[:WORST_KEPT]
-        if truth is not None:
-            self._accuracy = self._accuracy or Accuracy(self._answering_output())
-            output = self._accuracy.output
-            self._accuracy.add(wanted[output], actual[output], truth, self._forms[output])
+        if truth is not None and not self._unusable_labels:
+            try:
+                self._accuracy = self._accuracy or Accuracy(self._answering_output())
+                output = self._accuracy.output
+                self._accuracy.add(wanted[output], actual[output], truth, self._forms[output], self._classes)
+            except CalibError as error:
+                if self._needs_labels:
+                    raise
+                self._accuracy, self._unusable_labels = None, f"Accuracy was not measured: {error}."
         self.samples += 1
+
+    @property
+    def notes(self) -> list[str]:
+        """How the labels were read, or why they were of no use."""
+        return [note for note in (self._unusable_labels, self._accuracy and self._accuracy.explanation) if note]
 
     @property
     def outputs(self) -> dict[str, OutputError]:

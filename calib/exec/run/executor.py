@@ -49,7 +49,7 @@ class Executor:
                 raise CalibError(f"a hook needs the methods begin_sample, tensor and end_sample; {hook!r} lacks one")
         chosen = runtime.configure(settings.providers, settings.custom_ops)
         options = plan.Options(
-            chosen, settings.minmax_only, _bytes(settings.memory), not hooks, TensorFilter.of(settings.only)
+            chosen, settings.minmax_only, memory_bytes(settings.memory), not hooks, TensorFilter.of(settings.only)
         )
         models = [model.load(path) for path in wiring.models]
         self.plan = plan.prepare(models, options)
@@ -123,7 +123,8 @@ def _summary(value: Any) -> Any:
     return value.tolist() if plain and np.isfinite(value).all() else {"digest": f"{digest({'': value}):016x}"}
 
 
-def _bytes(memory: float | str | None) -> int:
+def memory_bytes(memory: float | str | None) -> int:
+    """The budget that `--memory` gives, or the default."""
     if memory is None:
         return plan.DEFAULT_MEMORY
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)i?b?\s*", str(memory).lower())
