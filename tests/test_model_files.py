@@ -291,3 +291,15 @@ def test_dequantized_weights_multiply_in_float(save):
     text = "g (float[4,8] x) => (float[4,8] y) { d = DequantizeLinear(w, scale) y = MatMul(x, d) }"
     stats = calib.record(save(build(text, w=weights, scale=F(0.05))), feeds(XS))
     assert_holds([stats["y"]], [x @ (weights * F(0.05)) for x in XS])
+
+
+@pytest.mark.parametrize(
+    ("domain", "name"), [("", "Relu"), ("com.microsoft", "Gelu"), ("com.microsoft", "Mine"), ("custom", "Relu")]
+)
+def test_a_function_with_an_operators_name_means_what_it_does_to_onnx_runtime(save, domain, name):
+    model = build("g (float[8] x) => (float[8] y) { y = Relu(x) }", domains=', "com.microsoft" : 1, "custom" : 1')
+    model.graph.node[0].domain, model.graph.node[0].op_type = domain, name
+    body = [onnx.helper.make_node("Neg", ["a"], ["b"])]
+    model.functions.append(onnx.helper.make_function(domain, name, ["a"], ["b"], body, model.opset_import[:1]))
+    session, samples = onnxruntime.InferenceSession(model.SerializeToString()), feeds(rand(8))
+    assert_holds([calib.record(save(model), samples)["y"]], [session.run(None, feed)[0] for feed in samples])

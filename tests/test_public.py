@@ -59,6 +59,7 @@ def calls(save, tmp_path):
         "export": (calib.export, {"stats": stats, "to": "csv", "path": out}),
         "Recorder": (calib.Recorder, {"models": [model]}),
         "Recorder.session": (recorder.session, {}),
+        "Recorder.save_inputs": (recorder.save_inputs, {"model": 0, "folder": out}),
         "Session.run": (recorder.session().run, {"output_names": None, "input_feed": data[0]}),
         "Stats.save": (stats.save, {"path": out}),
         "Stats.ranges": (stats.ranges, {}),

@@ -4,15 +4,18 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
 import xxhash
 
 from calib.api import opening
-from calib.api.opening import Libraries, ModelSource, Only, Providers
+from calib.api.opening import Libraries, ModelSource, Only, PathLike, Providers
 from calib.core import samples
 from calib.core.arguments import public
+from calib.core.conform import describe
 from calib.core.dataset import DatasetInfo, Feed
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
@@ -23,6 +26,7 @@ from calib.exec.run.session import Session
 from calib.exec.stats.accumulator import Accumulator, Finished, digest, input_shapes
 from calib.exec.stats.observers import Recording
 from calib.io import package
+from calib.io.reservoir import Reservoir
 from calib.stats import Stats
 
 
@@ -30,7 +34,8 @@ class Recorder:
     """Record models while your own code runs them: pre-processing, decoding loop and all.
 
     `models` lists ONNX files or `onnx.ModelProto`s, or is one model or a ONE package.
-    The keywords are those of `calib.record`.
+    `keep` is how many of each model's inputs to keep for `save_inputs`. The other keywords are those of
+    `calib.record`.
     """
 
     @public
@@ -44,7 +49,10 @@ class Recorder:
         providers: Providers = None,
         custom_ops: Libraries = (),
         memory: float | str | None = None,
+        keep: int = 0,
     ) -> None:
+        if keep < 0:
+            raise CalibError(f"keep= takes a number of inputs, not {keep}")
         temporary_files = ExitStack()
         weakref.finalize(self, temporary_files.close)
         if isinstance(models, Iterable) and not isinstance(models, str):
@@ -56,6 +64,12 @@ class Recorder:
         settings = opening.settings(minmax_only, memory, providers, custom_ops, only=only)
         self._executor = Executor(Wiring(paths), settings, hooks).suited(1)
         self._sessions = [Session(self._executor.plan, model, self._record) for model in range(len(paths))]
+        self._reservoirs: list[Reservoir] = []
+        for model in range(len(paths) if keep else 0):
+            if others := [spec for spec in self._executor.plan.inputs(model) if spec.kind != "tensor"]:
+                raise CalibError(f"keep= saves tensors only, and {paths[model].name} takes {describe(others[0])}")
+            scratch = temporary_files.enter_context(TemporaryDirectory(prefix="calib-"))
+            self._reservoirs.append(Reservoir(keep, Path(scratch)))
         self._accumulator = Accumulator(self._executor.plan)
         self._blocks: list[SampleRows] = []
         self._idle: list[list[Recording]] = [[] for _ in paths]
@@ -65,9 +79,24 @@ class Recorder:
     @public
     def session(self, model: int = 0) -> Session:
         """What to use in place of that model's InferenceSession. Each call of its `run` is a sample."""
-        if not 0 <= model < len(self._sessions):
-            raise CalibError(f"there is no model {model}: they are numbered from 0 to {len(self._sessions) - 1}")
+        self._check_position(model)
         return self._sessions[model]
+
+    @public
+    def save_inputs(self, model: int, folder: PathLike, *, force: bool = False) -> Path:
+        """Write the inputs that were kept of a model as a folder of .npz files, and give its path, to use as DATA.
+
+        They are a uniform sample of all its distinct inputs so far, and the same runs give the same sample. Without
+        `force`, the folder must be new, empty, or from an earlier call.
+        """
+        self._check_position(model)
+        if not self._reservoirs:
+            raise CalibError("no inputs were kept: make the Recorder with keep=32, or another number")
+        with self._lock:
+            if not self._reservoirs[model]:
+                raise CalibError(f"model {model} has not run yet, so it has no inputs to save")
+            self._reservoirs[model].save(Path(folder), force)
+        return Path(folder)
 
     @property
     def stats(self) -> Stats:
@@ -89,6 +118,10 @@ class Recorder:
     def __exit__(self, *error: object) -> None:
         self._closed = True
 
+    def _check_position(self, model: int) -> None:
+        if not 0 <= model < len(self._sessions):
+            raise CalibError(f"there is no model {model}: they are numbered from 0 to {len(self._sessions) - 1}")
+
     def _record(self, model: int, feed: Feed) -> list[Any]:
         if self._closed:
             raise CalibError("this session's `with` block has ended, so it records no more")
@@ -105,6 +138,8 @@ class Recorder:
             names = executor.pipeline.feed_for(model, {spec.name: spec.name for spec in executor.pipeline.inputs})
             shapes = input_shapes({names[own]: value for own, value in feed.items()})
             with self._lock:
+                if self._reservoirs:
+                    self._reservoirs[model].offer(feed, hashed, self._count)
                 finished = Finished(self._count, f"run {self._count} of {name}", 0, hashed, recording.sample, shapes)
                 self._blocks.append(self._accumulator.add(recording, [finished]))
                 self._idle[model].append(recording)

@@ -32,6 +32,8 @@ class InputSpec(NamedTuple):
     """False if a sample may leave it out: it has an initializer, is of optional type, or is carried."""
     positions: int | None = None
     """The rows of the model's table of position embeddings, if it has one. No text may be longer."""
+    cache_axis: int | None = None
+    """If it is a key/value cache, the axis that grows. Data may leave a cache out, and then it is empty."""
 
 
 class Sample(NamedTuple):

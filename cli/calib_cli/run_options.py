@@ -33,14 +33,18 @@ def runtime_options(
 
 def state_options(
     carry: Annotated[
-        list[str] | None, typer.Option(metavar="OUTPUT=INPUT", help="Feed an output to the next sample. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="OUTPUT=INPUT",
+            help="Feed an output to the next sample, as in 'present.*=past.*'. Repeatable.",
+        ),
     ] = None,
     fixed: Annotated[
         list[str] | None,
         typer.Option(
             "--set",
             metavar="INPUT=VALUE",
-            help="Fix an input, or start a carried one: a number, a JSON list or a .npy file. Repeatable.",
+            help="Fix an input, or start a carried one: a number, a JSON list or a .npy file. INPUT may hold *. Repeatable.",
         ),
     ] = None,
 ) -> dict[str, Any]:

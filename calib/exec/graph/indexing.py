@@ -20,14 +20,13 @@ from onnx import (
 from calib.core.catalog import SubgraphInfo
 from calib.core.errors import CalibError
 from calib.core.keys import Key
+from calib.exec.graph import operators
 from calib.exec.graph.load import Model
 from calib.exec.graph.nodes import Entry, Graph, Index, Node
 
 MAX_DEPTH = 100
 MAX_NODES = 1_000_000
 """After inlining, by which a small file can grow without bound."""
-
-_CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
 
 
 def index(model: Model, position: int = 0) -> Index:
@@ -148,7 +147,7 @@ class _Indexer:
         return graph
 
     def node(self, scope: _Scope, position: int, proto: NodeProto) -> None:
-        operator = f"{proto.domain}.{proto.op_type}" if _domain(proto.domain) else proto.op_type
+        operator = operators.name(proto.domain, proto.op_type)
         node = Node(proto, operator, self.look_up(scope, proto.input), self.look_up(scope, proto.output))
         if operator == "Dropout" and self.is_false(node.inputs[2:]):
             del node.inputs[2:]  # It is not training, so it is not random.
@@ -173,7 +172,7 @@ class _Indexer:
         if not protos:
             return
         batched_scan = node.operator == "Scan" and self.index.opsets[""] < 9
-        opaque = node.operator not in _CONTROL_FLOW or batched_scan
+        opaque = node.operator not in operators.CONTROL_FLOW or batched_scan
         if opaque:
             operator = "Scan before opset 9" if batched_scan else node.operator
             scope = replace(scope, skipped=f"it lies inside {operator}, which only ONNX Runtime can run")

@@ -2,19 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from typing import Any, Protocol
 
-from onnx import TensorProto, TypeProto, helper, shape_inference
+from onnx import ModelProto, TensorProto, TypeProto, helper, shape_inference
 
 from calib.core.errors import CalibError
 from calib.exec.graph import elements, fragment
+from calib.exec.graph.load import Model
 from calib.exec.graph.nodes import Graph, Index, Node
-from calib.exec.run.runtime import Runtime
 
 Types = dict[str, TypeProto]
 Shape = tuple[int, ...]
 
 
-def types(index: Index, runtime: Runtime) -> Types:
+class Opener(Protocol):
+    """What opens ONNX Runtime's sessions: `calib.exec.run.runtime.Runtime`."""
+
+    def open(self, model: Model, proto: ModelProto, optimize: bool = True) -> Any:
+        """A session of `proto`, which is a part of `model`."""
+
+
+def types(index: Index, runtime: Opener) -> Types:
     """The type of every value that the executor can see, with as much of its shape as is certain."""
     known = {value: helper.make_tensor_type_proto(w.data_type, w.dims) for value, w in index.weights.items()}
     for value, declared in zip(index.main.inputs, index.main.input_types, strict=True):
@@ -30,8 +38,8 @@ def sizes(index: Index, nodes: Sequence[Node], known: Types, shapes: Mapping[str
     """Estimate the bytes of every value that `nodes` touch, when the values in `shapes` have those shapes."""
     given = {value: helper.make_tensor_type_proto(elements.element(known[value]), shapes[value]) for value in shapes}
     plain = [node for node in nodes if not node.bodies]
-    outside = _outside(index, plain, known)
-    inferred = known | given | _infer(index, plain, {value: given.get(value, outside[value]) for value in outside})
+    inputs = outside(index, plain, known)
+    inferred = known | given | _infer(index, plain, {value: given.get(value, inputs[value]) for value in inputs})
     found: dict[str, int] = {}
 
     def measure(value: str, otherwise: int) -> int:
@@ -46,14 +54,14 @@ def sizes(index: Index, nodes: Sequence[Node], known: Types, shapes: Mapping[str
     return found
 
 
-def _graph(index: Index, runtime: Runtime, graph: Graph, known: Types) -> None:
+def _graph(index: Index, runtime: Opener, graph: Graph, known: Types) -> None:
     for controls, group in groupby(graph.nodes, lambda node: bool(node.bodies)):
         nodes = list(group)
         if controls:
             for node in nodes:
                 _control(index, runtime, node, known)
             continue
-        inputs = _outside(index, nodes, known)
+        inputs = outside(index, nodes, known)
         known.update(_infer(index, nodes, inputs))
         if unknown := [value for node in nodes for value in node.outputs if value and value not in known]:
             # Only ONNX Runtime knows its contrib operators, and those of custom libraries.
@@ -63,7 +71,8 @@ def _graph(index: Index, runtime: Runtime, graph: Graph, known: Types) -> None:
                 known[output.name] = elements.parse(output.type)
 
 
-def _outside(index: Index, nodes: Sequence[Node], known: Types) -> Types:
+def outside(index: Index, nodes: Sequence[Node], known: Types) -> Types:
+    """The values that `nodes` need as inputs if they are to be a model of their own."""
     produced = {value for node in nodes for value in node.outputs}
     reads = (value for node in nodes for value in node.reads if value not in produced)
     # A sample may override an initializer that is also an input, so its value must not decide a shape.
@@ -79,7 +88,7 @@ def _infer(index: Index, nodes: Sequence[Node], inputs: Types) -> Types:
     return {info.name: info.type for info in proto.graph.value_info if elements.element(info.type)}
 
 
-def _control(index: Index, runtime: Runtime, node: Node, known: Types) -> None:
+def _control(index: Index, runtime: Opener, node: Node, known: Types) -> None:
     given = [elements.shapeless(known[value]) if value else TypeProto() for value in node.inputs]
     if node.operator == "If":
         given = []

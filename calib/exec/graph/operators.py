@@ -87,6 +87,13 @@ MASK_INPUT = {
     "com.microsoft.GroupQueryAttention": 10,
 }
 """Operators that hold their own Softmax, and the position of the mask that is added before it."""
+PAST_INPUTS = {
+    "Attention": slice(4, 6),
+    "com.microsoft.Attention": slice(4, 5),
+    "com.microsoft.MultiHeadAttention": slice(6, 8),
+    "com.microsoft.GroupQueryAttention": slice(3, 5),
+}
+"""Operators that append to a key/value cache, and the inputs that hold it. Its last axes are length and head size."""
 
 RANDOM = _names("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
 """Dropout is random too, but only in training mode."""

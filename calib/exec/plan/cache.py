@@ -1,6 +1,5 @@
 """A pipeline's models, prepared once in a process."""
 
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -14,11 +13,11 @@ from calib.core.catalog import Catalog, ModelInfo
 from calib.core.dataset import Feed, InputSpec
 from calib.core.histogram import Floats
 from calib.core.patterns import TensorFilter
-from calib.exec.graph import elements, indexing
+from calib.exec.graph import elements, indexing, signature
 from calib.exec.graph.load import Model
-from calib.exec.graph.nodes import Index
 from calib.exec.plan.analysis import Analysis, analyse
 from calib.exec.plan.layout import Layout
+from calib.exec.run import float16, functions
 from calib.exec.run.program import Observer, Program
 from calib.exec.run.runtime import Runtime
 
@@ -26,7 +25,6 @@ DEFAULT_MEMORY = 2 << 30
 SEGMENTS_IN_BUDGET = 8
 CACHED_PLANS = 2
 """A plan holds its model's weights, so few are kept."""
-_POSITION_TABLE = re.compile(r"(?<!relative_)position_emb|embed_positions|pos_emb|wpe")
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,7 @@ class Plan:
         """For each tap, the rows of the tensors that are its very value."""
         self._first_rows, self._first_subgraphs = [0], [0]
         for position, model in enumerate(models):
+            functions.drop_shadowed(model.proto, options.runtime)
             index = indexing.index(model, position)
             analysis = analyse(
                 index, options.runtime, len(self.tap_rows), not options.minmax_only, options.shortcuts, options.only
@@ -63,6 +62,7 @@ class Plan:
         self.layout = Layout(rows, len(self.tap_rows), not options.minmax_only)
         if options.only is not None:
             options.only.check(self.catalog.tensors)
+        self._runnable = [float16.as_computed(analysis, options.runtime) for analysis in self.analyses]
         self.constants: dict[Program, Any] = {}
         """What observers have worked out once from each program's constants."""
         self.probe: Floats | None = None
@@ -86,16 +86,7 @@ class Plan:
 
     def inputs(self, model: int) -> list[InputSpec]:
         """What a model takes, in the file's order."""
-        index, specs = self.analyses[model].index, []
-        positions = _positions(index)
-        for value in index.main.inputs:
-            type_ = self.analyses[model].types[value]
-            optional = type_.HasField("optional_type")
-            type_ = type_.optional_type.elem_type if optional else type_
-            kind = str(type_.WhichOneof("value")).removesuffix("_type")
-            dtype, shape = elements.dtype(elements.element(type_)), elements.shape(elements.inner(type_))
-            specs.append(InputSpec(value, dtype, shape, kind, not optional and value not in index.weights, positions))
-        return specs
+        return signature.inputs(self.analyses[model].index)
 
     def outputs(self, model: int) -> list[str]:
         """The names of a model's outputs, in the file's order."""
@@ -103,13 +94,13 @@ class Plan:
 
     def subgraphs(self, program: Program) -> list[int]:
         """The positions in the catalog of the subgraphs that run when `program` does."""
-        first = self._first_subgraphs[self.analyses.index(program.analysis)]
+        first = self._first_subgraphs[self._runnable.index(program.analysis)]
         return [first + number for number in program.graph.subgraphs]
 
     def program(self, model: int, overridden: frozenset[str] = frozenset()) -> Program:
         """The main graph of a model, for samples that supply the initializers in `overridden`."""
         if (model, overridden) not in self._programs:
-            analysis, limit = self.analyses[model], self.options.memory // SEGMENTS_IN_BUDGET
+            analysis, limit = self._runnable[model], self.options.memory // SEGMENTS_IN_BUDGET
             constants = analysis.index.constants(overridden)
             program = Program(analysis, analysis.index.main, self.options.runtime, limit, constants)
             self._programs.setdefault((model, overridden), program)
@@ -131,13 +122,6 @@ class Plan:
         codes = (self.analyses[model].types[name].tensor_type.elem_type for name in self.outputs(model))
         results = zip(program.run(values, observer), codes, strict=True)
         return [array.astype(elements.dtype(code)) if code in elements.WIDENED else array for array, code in results]
-
-
-def _positions(index: Index) -> int | None:
-    """The rows of the table of position embeddings, which only its name tells from any other."""
-    looked_up = {node.inputs[0] for node in index.main.walk() if node.operator == "Gather"}
-    tables = (index.weights[value] for value in looked_up & index.weights.keys() if _POSITION_TABLE.search(value))
-    return min((table.dims[0] for table in tables if len(table.dims) == 2), default=None)
 
 
 _cache: OrderedDict[object, Plan] = OrderedDict()

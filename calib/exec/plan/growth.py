@@ -2,21 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
+from calib.exec.graph import operators
 from calib.exec.graph.nodes import Node
-
-_SIZE_INPUTS = {
-    **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
-    **dict.fromkeys(("Expand", "Tile", "Pad", "OneHot"), slice(1, 2)),
-    **dict.fromkeys(("Resize", "Upsample"), slice(1, None)),
-}
-"""Of the operators that can grow without bound. Others, such as NonZero, stay near the size of what they read."""
 
 
 def unbounded(nodes: Sequence[Node], given: Iterable[str]) -> set[str]:
-    """The values whose size cannot be told from the shapes of `given`."""
+    """The values whose size cannot be told from the shapes of `given`.
+
+    Operators such as NonZero do not count: their results stay near the size of what they read.
+    """
     varying, found = set(given), set[str]()
     for node in nodes:
-        sizes = node.inputs[_SIZE_INPUTS.get(node.operator, slice(0))]
+        sizes = node.inputs[operators.SIZE_INPUTS.get(node.operator, slice(0))]
         if node.operator == "Loop" or not varying.isdisjoint(sizes) or not found.isdisjoint(node.reads):
             found.update(node.outputs)
             varying.update(node.outputs)

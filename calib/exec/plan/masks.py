@@ -2,35 +2,21 @@
 
 from collections.abc import Collection
 
+from calib.exec.graph import operators
 from calib.exec.graph.nodes import Index, Node
 
 _JOINS = {"Add", "Sub", "Sum", "Where", "Min", "Concat", "Pad", "ScatterND", "ScatterElements", "Gemm"}
 """Where fill may meet other values."""
-_ALL, _FIRST = slice(None), slice(1)
 _CARRIED = {
-    **dict.fromkeys(("Add", "Sub", "Sum", "Min", "Max", "Mul", "Div", "Concat", "Clip"), _ALL),
-    **dict.fromkeys(("Cast", "CastLike", "Identity", "Dropout", "Neg", "Reshape", "Flatten", "Squeeze"), _FIRST),
-    **dict.fromkeys(("Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split", "Trilu"), _FIRST),
-    **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Resize", "ReduceMin", "ReduceMax", "LogSoftmax"), _FIRST),
-    **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence", "ConcatFromSequence"), _FIRST),
-    **dict.fromkeys(("SequenceConstruct", "Optional", "OptionalGetElement"), _ALL),
-    "SequenceInsert": slice(2),
+    **operators.MOVED_INPUTS,
+    **dict.fromkeys(("Add", "Sub", "Sum", "Min", "Max", "Mul", "Div", "Clip"), slice(None)),
+    **dict.fromkeys(("Cast", "CastLike", "Dropout", "Neg", "Trilu", "Resize"), slice(1)),
+    **dict.fromkeys(("ReduceMin", "ReduceMax", "LogSoftmax"), slice(1)),
     **dict.fromkeys(("Pad", "ScatterND", "ScatterElements"), slice(0, 3, 2)),
-    "Where": slice(1, None),
 }
-"""The inputs whose values an operator hands on, unlike a shape, an index or a condition."""
-_LOGIC = {
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or", "Xor"),
-    *("ConstantOfShape", "EyeLike", "OneHot", "Range", "Shape"),
-}
-_FUSED = {
-    "Attention": 3,
-    "com.microsoft.Attention": 5,
-    "com.microsoft.MultiHeadAttention": 5,
-    "com.microsoft.DecoderMaskedMultiHeadAttention": 4,
-    "com.microsoft.GroupQueryAttention": 10,
-}
-"""Operators that hold their own Softmax, and which input is their mask."""
+"""The operators through which a mask's fill stays recognizable, and the inputs that it may come from."""
+_LOGIC = operators.LOGICAL | {"ConstantOfShape", "EyeLike", "OneHot", "Range", "Shape"}
+"""Operators whose results come from positions and comparisons, as the pattern of a mask does."""
 
 
 def roles(index: Index) -> dict[str, str]:
@@ -45,14 +31,15 @@ def roles(index: Index) -> dict[str, str]:
     for value, origins in sources.items():
         for origin in origins:
             users.setdefault(origin, []).append(value)
-    operators = {value: node.operator for value, node in index.producers.items()}
-    computed = {v for v, name in operators.items() if name == "Gemm" or (v not in sources and name not in _LOGIC)}
+    made_by = {value: node.operator for value, node in index.producers.items()}
+    computed = {v for v, name in made_by.items() if name == "Gemm" or (v not in sources and name not in _LOGIC)}
     softened = _softened(nodes, index)
     scores = _spread(computed | softened, users)
-    fused = {v for node in nodes if node.operator in _FUSED for v in node.inputs[_FUSED[node.operator] :][:1] if v}
+    attentions = [node for node in nodes if node.operator in operators.MASK_INPUT]
+    fused = {value for node in attentions for value in node.inputs[operators.MASK_INPUT[node.operator] :][:1] if value}
     reaching = _spread(softened | fused, sources)
     # With nothing to bring fill in, as between a classifier's last layer and its Softmax, there is no role.
-    entries = {value for value in reaching if value in sources and operators.get(value) in _JOINS}
+    entries = {value for value in reaching if value in sources and made_by.get(value) in _JOINS}
     entries |= reaching - sources.keys() - computed - index.weights.keys()
     ways = _spread(entries | fused, sources) | (_spread(entries, users) & reaching)
     # Fill also leaves the way, as where Llama adds two masks to compare the sum. That ends where other values join.
@@ -65,7 +52,7 @@ def _softened(nodes: list[Node], index: Index) -> set[str]:
     """The inputs of each Softmax, be it one operator or spelt out with Exp and ReduceSum."""
     summed = [index.producers.get(value) for node in nodes if node.operator == "ReduceSum" for value in node.inputs]
     spelt = [node for node in summed if node and node.operator == "Exp"]
-    whole = [node for node in nodes if node.operator in ("Softmax", "LogSoftmax")]
+    whole = [node for node in nodes if node.operator in operators.SOFTMAXES]
     return {value for node in (*spelt, *whole) for value in node.inputs[:1]}
 
 

@@ -1,7 +1,10 @@
 """The one place that opens ONNX Runtime sessions."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,6 +22,7 @@ _HINTS = {
     "not a registered function/op": "give its library with --custom-ops",
     "fallback to CPU EP has been explicitly disabled": "add --provider cpu to run what the NPU refuses on the CPU",
 }
+_redirecting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ class Runtime:
             for library in self.custom_ops:
                 options.register_custom_ops_library(str(library))
             providers = known_providers.attach(self.providers, options)
-            session = ort.InferenceSession(content, options, providers, enable_fallback=False)
+            with _stdout_to_stderr() if QNN in self.provider_names else nullcontext():
+                session = ort.InferenceSession(content, options, providers, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             hints = "".join(f"; {hint}" for symptom, hint in _HINTS.items() if symptom in str(error))
             raise CalibError(f"ONNX Runtime cannot load {name}: {str(error).strip()}{hints}") from error
@@ -90,6 +95,20 @@ def configure(providers: Sequence[Provider] | str | None, custom_ops: Sequence[P
         if not library.is_file():
             raise CalibError(f"there is no custom-operator library at {library}")
     return Runtime(chosen or (ChosenProvider(CPU),), tuple(library.resolve() for library in custom_ops))
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Qualcomm's libraries print to standard output as they load, which would break a command's JSON."""
+    with _redirecting:
+        sys.stdout.flush()
+        saved = os.dup(1)
+        try:
+            os.dup2(2, 1)
+            yield
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)
 
 
 @cache
