@@ -38,9 +38,9 @@ def ranking(save):
 
 
 def test_a_fine_rounding_that_is_amplified_outranks_a_coarse_one_that_fades(ranking):
-    """`a` has one wide channel, which hides the error of the others. `b` is rounded badly, and hardly reaches the output."""
+    """One wide channel of `a` hides the others' error. `b` is rounded badly, and hardly reaches the output."""
     wide, narrow = np.eye(16, dtype=F), np.eye(16, dtype=F)
-    wide[0, 0], narrow[0, 0] = 200, 1 / 200
+    wide[0, 0], narrow[0, 0] = 30, 1 / 30
     body = "a = MatMul(x, wide) {} p = MatMul(a{d}, narrow) b = Neg(x) {} q = Mul(b{d}, faint) y = Add(p, q)"
     constants = {"wide": wide, "narrow": narrow, "faint": F(0.01), "one": F(1), "two": F(2)}
     a, b = ranking(body.format("", "", d=""), body.format(rounded("a", "one"), rounded("b", "two"), d="d"), constants)

@@ -51,6 +51,7 @@ def calls(save, tmp_path):
     recorder = calib.Recorder(model)
     return {
         "record": (calib.record, {"model": model, "data": data}),
+        "compare": (calib.compare, {"model": model, "quantized": model, "data": data}),
         "plan": (calib.plan, {"model": model}),
         "load": (calib.load, {"path": out}),
         "diff": (calib.diff, {"a": stats, "b": stats}),
