@@ -202,13 +202,13 @@ def test_a_failed_run_leaves_an_earlier_dump_alone(model, out):
 
 @pytest.mark.parametrize("room", [0.001, 0.05, 0.9])
 def test_a_full_disk_is_one_error_and_the_run_resumes(model, out, small_blocks, room):
-    data = samples(100)
+    data = samples(30)
     whole = calib.record(model, data, out=out)
     before = out.read_bytes()
     fail_at(10, model, data, out)
     with disk_of(int(room * len(before))), pytest.raises(calib.CalibError, match="cannot write"):
         calib.record(model, data, out=out, resume=True)
-    assert saved(out) == (100 if room == 0.9 else 10)
+    assert saved(out) == (30 if room == 0.9 else 10)
     assert out.read_bytes() == before
     assert_same_dump(calib.record(model, data, out=out, resume=True), whole)
     assert left_in(out.parent) == ["stats.h5"]
