@@ -16,6 +16,7 @@ from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
 import calib
 from calib.io.exports import FORMATS
+from calib.merging import MissingShardsWarning
 
 
 class Reader(CalibrationDataReader):
@@ -75,6 +76,33 @@ def test_tensorrt(simple, written):
     assert written(simple, "tensorrt").splitlines() == ["TRT-8205-EntropyCalibration2", *lines]
     with pytest.raises(calib.CalibError, match="8-bit"):
         written(simple, "tensorrt", bits=4)
+
+
+@pytest.mark.parametrize(
+    ("version", "number"),
+    [("8.6.1", 8601), ("8.6.1.post1", 8601), ("10.3", 100300), ("10.13.2.6", 101302), ("100300", 100300)],
+)
+def test_the_tensorrt_header_names_a_version(simple, written, version, number):
+    header, *lines = written(simple, "tensorrt", tensorrt_version=version).splitlines()
+    assert (header, lines) == (f"TRT-{number}-EntropyCalibration2", written(simple, "tensorrt").splitlines()[1:])
+
+
+@pytest.mark.parametrize(("form", "version"), [("tensorrt", "latest"), ("tensorrt", "10.3\nx"), ("ort", "10.3")])
+def test_a_wrong_tensorrt_version_is_refused(simple, written, form, version):
+    with pytest.raises(calib.CalibError, match="a TensorRT version"):
+        written(simple, form, tensorrt_version=version)
+
+
+def test_missing_shards_are_named(example_model, example_data, written, cli, tmp_path):
+    shards = [calib.record(example_model, example_data, limit=4, shard=(number, 2)) for number in range(2)]
+    with pytest.warns(MissingShardsWarning, match="shard 1/2 of fashion-samples.npz is missing") as caught:
+        written(shards[0], "ort")
+    assert caught[0].filename == __file__
+    shards[1].save(tmp_path / "1.h5")
+    result = cli("export", "1.h5", "--to", "tensorrt", "--tensorrt-version", "10.0.1", "-o", "-")
+    assert "warning: shard 0/2" in result.stderr and result.stdout.startswith("TRT-100001-")
+    with warnings.catch_warnings(action="error"):
+        written(calib.merge(shards), "ort")
 
 
 def test_aimet(simple, written):

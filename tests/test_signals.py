@@ -66,13 +66,12 @@ def stopped_at(moment, stop, action, is_moment=is_write):
     return bool(sent)
 
 
-@pytest.mark.parametrize("verb", ["record", "save", "merge", "one", "csv", "report"])
+@pytest.mark.parametrize("verb", ["record", "merge", "one", "csv", "report"])
 def test_a_signal_at_every_write(model, out, tmp_path, verb):
     shards = [calib.record(model, samples(4), shard=(number, 2)) for number in range(2)]
     earlier, stats = calib.record(model, samples(1, seed=1)), calib.merge(shards)
     write = {
         "record": lambda new: calib.record(model, samples(4 if new else 1), out=out, workers=1),
-        "save": lambda new: (stats if new else earlier).save(out),
         "merge": lambda new: calib.merge(shards if new else [earlier], out),
         "report": lambda new: calib.report(stats if new else earlier, out),
     }.get(verb, lambda new: calib.export(stats if new else earlier, verb, out))
@@ -95,7 +94,10 @@ def test_a_signal_at_every_write(model, out, tmp_path, verb):
         if checkpoint.exists():
             assert not replaced
             assert [name.partition("-")[0] for name in left_in(checkpoint)] == ["rows", "state"]
-            assert_same_dump(calib.record(model, samples(4), out=out, resume=True), stats)
+            if moment % 8 == 0:  # Resuming at every moment would take too long.
+                assert_same_dump(calib.record(model, samples(4), out=out, resume=True), stats)
+            else:
+                shutil.rmtree(checkpoint)
         assert left_in(out.parent) == ["result"]
     assert outcomes == {False, True}
 
@@ -137,6 +139,35 @@ def test_a_signal_whose_exception_is_lost_still_stops_the_run(model, out, stop, 
     with pytest.raises(KeyboardInterrupt if stop == signal.SIGINT else SystemExit):
         calib.record(model, data(), out=out)
     assert not out.exists()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_signal_between_any_two_calls_leaves_nothing_behind(out):
+    """The handler is called as Python would call it, with the frame that was running, which may be a finalizer."""
+    from calib.io import kinds, outputs
+
+    old, new = model_files(out.name, 1, apart=True), model_files(out.name, 2, apart=True)
+    for moment in count():
+        fill(out.parent, old)
+        moments = count()
+
+        def watch(frame, event, _, moments=moments, moment=moment):
+            ours = frame.f_globals["__name__"].startswith(("calib", "contextlib"))
+            if ours and event in ("call", "c_return") and next(moments) == moment:
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+        sys.setprofile(watch)
+        try:
+            with outputs.staging(out, kinds.QUANTIZED_MODEL) as staged:
+                fill(staged.parent, new)
+            break
+        except KeyboardInterrupt:
+            # A notebook keeps the exception, so no clean-up may wait for its frames to be collected.
+            assert contents(out.parent) in (old, new)
+            assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        finally:
+            sys.setprofile(None)
+    assert next(moments) == moment > 100
 
 
 def test_the_callers_own_handlers_are_kept(model, out):

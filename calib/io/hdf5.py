@@ -14,10 +14,9 @@ from calib.io import atomic, interrupts
 
 
 class _ReadStream(io.BufferedReader):
-    """Lives as long as HDF5 has any object of the file open."""
+    """Lives as long as HDF5 has any object of the file open, and then closes without a ResourceWarning."""
 
-    def __del__(self) -> None:
-        self.close()
+    __del__ = io.BufferedReader.close
 
 
 def open_to_read(path: Path, **cache: int) -> h5py.File:

@@ -45,7 +45,9 @@ class _Watch:
 
     def receive(self, number: int, frame: FrameType | None) -> None:
         self.pending.append(number)
-        if self.delivery == _Delivery.AT_ONCE:
+        # An exception raised on the way into or out of a context manager would skip its clean-up.
+        between_blocks = frame is not None and frame.f_globals.get("__name__") in ("contextlib", __name__)
+        if self.delivery == _Delivery.AT_ONCE and not between_blocks:
             self.deliver(frame)
 
     def deliver(self, frame: FrameType | None = None) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from calib.core.catalog import ModelInfo
 from calib.core.errors import CalibError
-from calib.io import atomic, dumpfile, kinds
+from calib.io import atomic, dumpfile, interrupts, kinds
 from calib.io.kinds import OutputKind
 
 STANDARD_OUTPUT = Path("-")
@@ -97,7 +97,8 @@ def staging(out: Path, kind: OutputKind, inputs: Collection[Path] = (), *, force
     is a folder, the path is an empty folder to fill. If the block ends well, all the files take their places together,
     and a replaced model's ".data" goes with it. Files of other names in an existing folder stay.
     """
-    check(out, kind, inputs, force=force)
+    with interrupts.unwinding():
+        check(out, kind, inputs, force=force)
     with atomic.scratch(out) as folder:
         folder.mkdir()
         staged = folder / Path(os.path.abspath(out)).name

@@ -111,13 +111,15 @@ class SavedJournal(Journal):
     def saving_regularly(self) -> Iterator[None]:
         """Save from a thread of its own, since the caller may wait long for data or for a sample."""
         thread = threading.Thread(target=self._keep_saving, name="calib-checkpoint", daemon=True)
-        thread.start()
         try:
+            with interrupts.deferred():
+                thread.start()
             yield
         finally:
             with interrupts.deferred():
                 self._closed.set()
-                thread.join()
+                if thread.is_alive():
+                    thread.join()
         self._old = None  # Closes its file, which is about to be removed.
 
     @contextmanager
