@@ -225,6 +225,11 @@ def test_a_state_that_is_carried_or_set_is_no_finding(found, options):
     assert "unvarying" not in found(case.samples, case.model, **options)
 
 
+def test_a_cache_that_is_always_empty_is_no_finding(found):
+    model = build("g (float[N,8] x, float[P,8] past) => (float[M,8] y) { y = Concat<axis=0>(past, x) }")
+    assert "unvarying" not in found([{"x": x, "past": np.zeros((0, 8), F)} for x in ordinary()], model)
+
+
 def test_one_sample_fed_again_and_again_is_noticed(found):
     assert "all 20 samples are the same" in found(feeds(ordinary(1) * 20))["unvarying"].summary
 

@@ -1,12 +1,14 @@
 """`calib.compare`."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from calib.api import opening
-from calib.api.data import open_dataset
+from calib.api.data import open_dataset, set_files
 from calib.api.opening import Libraries, ModelSource, Providers
 from calib.comparison.blame import Blame, blame
 from calib.comparison.interface import Interface
@@ -22,7 +24,9 @@ from calib.exec.run.executor import memory_bytes
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.runtime import Runtime, configure
 from calib.exec.run.state import State
+from calib.io import kinds, outputs
 from calib.io.model_folder import model_in
+from calib.io.pages import verdict
 
 
 @public
@@ -36,6 +40,8 @@ def compare(
     max_drop: float | None = None,
     top: int = 10,
     threads: int | None = None,
+    report: str | os.PathLike[str] | None = None,
+    force: bool = False,
     carry: Mapping[str, str] | None = None,
     set: Mapping[str, Any] | None = None,
     providers: Providers = None,
@@ -53,6 +59,7 @@ def compare(
         min_sqnr, max_drop: Goals in dB and in points of accuracy. The result's `failures` has each that was missed.
         top: How many of the most harmful tensors to be sure of. 0 skips the blame, which takes most of the time.
         threads: For each model's session. By default, all processors.
+        report: Where to write the result as an HTML page. It replaces only an earlier report, unless `force` is given.
     """
     if top < 0 or (threads is not None and threads < 1):
         raise CalibError("--top is 0 or more, and --threads is 1 or more")
@@ -62,15 +69,18 @@ def compare(
     runtime = replace(configure(settings.providers, settings.custom_ops), threads=threads or cpus())
     on_cpu = replace(runtime, providers=Runtime().providers)
     budget = memory_bytes(settings.memory)
-    paths = opening.model_path(model), opening.model_path(quantized)
-    plan = Plan([load(model_in(paths[0]))], Options(on_cpu, minmax_only=True, memory=budget, shortcuts=False))
-    reference, candidate = plan.analyses[0].index, indexing.index(load(model_in(paths[1])))
+    models = [load(model_in(opening.model_path(source))) for source in (model, quantized)]
+    plan = Plan(models[:1], Options(on_cpu, minmax_only=True, memory=budget, shortcuts=False))
+    reference, candidate = plan.analyses[0].index, indexing.index(models[1])
 
     specs = Interface(reference, candidate).narrowed(plan.inputs(0))
     state = State(specs, plan.outputs(0), settings.carry, settings.fixed)
     judge = Judge(reference, state.carry, output)
     notes: list[str] = []
     dataset = open_dataset(data, state.inputs, **data_options)
+    if report is not None:
+        inputs = [*models[0].files, *models[1].files, *dataset.files, *set_files(set)]
+        outputs.check(Path(report), kinds.REPORT, inputs, force=force)
     needs_labels = max_drop is not None or any(data_options.get(name) is not None for name in ("labels", "classes"))
     scorecard = judge.scorecard(dataset.classes, needs_labels=needs_labels)
     pair = ModelPair(reference, candidate, judge, state, runtime)
@@ -93,7 +103,7 @@ def compare(
             )
         except CalibError as error:
             notes.append(f"No tensors are blamed: {error}")
-    return Comparison(
+    result = Comparison(
         scorecard,
         *costs,
         threads=runtime.threads,
@@ -103,6 +113,9 @@ def compare(
         notes=[*scorecard.notes, *notes],
         failures=_missed_goals(scorecard, min_sqnr, max_drop),
     )
+    if report is not None:
+        outputs.write_text(Path(report), verdict.page(result.as_json()))
+    return result
 
 
 def _after(samples: int, progress: Callable[[int, int | None], None] | None) -> Callable[[int, int], None] | None:

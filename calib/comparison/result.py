@@ -1,12 +1,16 @@
 """What `calib.compare` returns."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calib.comparison.accuracy import Accuracy
 from calib.comparison.blame import TensorError
 from calib.comparison.meters import OutputError
 from calib.comparison.scorecard import SampleError, Scorecard, strict_json
+from calib.io.pages import verdict
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class Cost(NamedTuple):
@@ -77,6 +81,7 @@ class Comparison:
         """Everything, as strict JSON values, in which Inf is 1e308."""
         own = {
             "random": self.random,
+            "verdict": self.scorecard.lines(),
             "notes": self.notes,
             "failures": self.failures,
             "threads": self.threads,
@@ -86,6 +91,13 @@ class Comparison:
             "tensors": [tensor._asdict() | {"together": list(tensor.together)} for tensor in self.tensors],
         }
         return self.scorecard.as_json() | strict_json(own)
+
+    def to_pandas(self) -> "DataFrame":
+        """`tensors` in running order, with each one's `share` of the blame."""
+        return verdict.frame(self.as_json())
+
+    def _repr_html_(self) -> str:
+        return verdict.notebook(self.as_json())
 
     def __repr__(self) -> str:
         lines = [*self.failures, *filter(None, [self.broken]), *self.scorecard.lines(), *self.notes]

@@ -63,7 +63,7 @@ def unvarying(dump: Dump) -> Finding | None:
 
 def _sameness(tensor: Tensor) -> str:
     if tensor.min is None:
-        return "" if tensor.nan_count or tensor.inf_count else "always empty"
+        return ""  # A key/value cache is empty in every sample, as it should be.
     if tensor.min == tensor.max:
         return f"always {tensor.min:g}"
     # Equal extremes prove nothing, as images saturate. But one array fed n times fills each bin a multiple of n

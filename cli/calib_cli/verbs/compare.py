@@ -9,6 +9,7 @@ import calib
 from calib_cli import progress, terminal
 from calib_cli.data_options import data_options
 from calib_cli.groups import including
+from calib_cli.output_options import Force, Report
 from calib_cli.run_options import runtime_options, state_options
 
 if TYPE_CHECKING:
@@ -32,12 +33,14 @@ def compare(
     top: Annotated[int, typer.Option(min=0, metavar="N", help="How many tensors to blame. 0 is fastest.")] = 10,
     threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="For each model. [default: all]")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every tensor.")] = False,
+    report: Report = None,
+    force: Force = False,
     **options: Any,
 ) -> None:
     """Measure a quantized model against the float one, and show where accuracy went."""
     options |= {"output": output or (), "min_sqnr": min_sqnr, "max_drop": max_drop, "top": top, "threads": threads}
     with progress.bar("Comparing") as advance:
-        result = calib.compare(model, quantized, data, progress=advance, **options)
+        result = calib.compare(model, quantized, data, report=report, force=force, progress=advance, **options)
     if as_json:
         terminal.say_json(result.as_json())
     else:

@@ -11,7 +11,9 @@ function element(tag, properties = {}, ...children) {
 
 const whole = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const decibels = (value) => value?.toFixed(1) ?? "-";
+const lines = (...texts) => texts.filter(Boolean).join("\n");
+// JSON has no infinity, so 1e308 stands for it.
+const decibels = (value) => (Math.abs(value) >= 1e308 ? `${value < 0 ? "-" : ""}\u221e` : (value?.toFixed(1) ?? "-"));
 const percent = (share) => (share === null ? "-" : share > 0 && share < 0.0005 ? "<0.1" : (100 * share).toFixed(1));
 
 function number(value) {

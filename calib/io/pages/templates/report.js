@@ -21,7 +21,6 @@ function unpackSpans(text) {
 
 const spanText = (span, otherwise = "no finite values") => span?.map(number).join(" to ") ?? otherwise;
 const harmText = (tensor) => tensor.harm !== null && `${percent(tensor.harm)}% of the harm`;
-const lines = (...texts) => texts.filter(Boolean).join("\n");
 
 // An address may give a tensor's key or its name.
 function named(text) {
