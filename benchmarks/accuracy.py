@@ -14,7 +14,7 @@ from typing import NamedTuple
 import latency
 import tables
 import zoo
-from accuracy_results import OURS, Result, Trial, of_calib, of_float, of_peer
+from accuracy_results import OURS, Result, Trial, has_run, of_calib, of_float, of_peer
 from catalogue import DEVELOPMENT, HELD_OUT, MODELS
 from peers import PEERS
 
@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("--quantizers", nargs="+", choices=[*PEERS, *OURS])
     parser.add_argument("--without", nargs="*", metavar="PASS", help="switch off these passes in turn, or all in turn")
     parser.add_argument("--subsets", type=int, default=1, help="average over this many calibration sets")
+    parser.add_argument("--cached-peers", action="store_true", help="leave out the peers that have not run yet")
     parser.add_argument("--no-latency", action="store_true")
     zoo.add_data_argument(parser)
     arguments = parser.parse_args()
@@ -102,11 +103,14 @@ def main() -> None:
         fill_cache(name, arguments.data)
         trials = [Trial(name, subset, arguments.data) for subset in range(arguments.subsets)]
         affordable = [each for each in suite.quantizers if "percentile" not in each or name in PERCENTILE_MODELS]
+        quantizers = arguments.quantizers or affordable
+        if arguments.cached_peers:
+            quantizers = [each for each in quantizers if each in OURS or has_run(trials[-1], each)]
         if arguments.without is None:
-            report(name, {each: result(trials, each) for each in arguments.quantizers or affordable}, runtime)
-            continue
-        for recipe in [each for each in arguments.quantizers or affordable if each in OURS]:
-            report(name, without_each_pass(trials, recipe, arguments.without), runtime)
+            report(name, {each: result(trials, each) for each in quantizers}, runtime)
+        else:
+            for recipe in [each for each in quantizers if each in OURS]:
+                report(name, without_each_pass(trials, recipe, arguments.without), runtime)
     tables.hardware("onnxruntime", "nncf", "openvino")
 
 

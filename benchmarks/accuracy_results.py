@@ -80,9 +80,18 @@ def of_peer(trial: Trial, peer: str) -> Result:
     """With or without `quant_pre_process`, whichever gives the higher SQNR."""
     found = []
     for prepared in (False, True) if trial.name in PUBLISHED else (False,):
-        file = CACHE / f"{trial.name}-{trial.subset}-{peer}{'-prepared' * prepared}.onnx"
+        file = _peer_file(trial, peer, prepared)
         found.append(_kept(file, partial(_in_fresh_process, partial(_run_peer, trial, peer, prepared, file))))
     return max(found, key=lambda result: result.figures.get("SQNR, dB", float("-inf")))
+
+
+def has_run(trial: Trial, peer: str) -> bool:
+    """Whether a peer's result is in the cache."""
+    return _peer_file(trial, peer, trial.name in PUBLISHED).with_suffix(".json").exists()
+
+
+def _peer_file(trial: Trial, peer: str, prepared: bool) -> Path:
+    return CACHE / f"{trial.name}-{trial.subset}-{peer}{'-prepared' * prepared}.onnx"
 
 
 def of_calib(trial: Trial, recipe: str, skip: str | None = None) -> Result:
