@@ -49,6 +49,8 @@ if not TYPE_CHECKING:
     __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
+        if name == "merging":  # Its warning is filtered before the first merge.
+            return import_module("calib.merging")
         if name not in _HOMES:
             raise AttributeError(f"module 'calib' has no attribute {name!r}")
         return getattr(import_module(f"calib.{_HOMES[name]}"), name)

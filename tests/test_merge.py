@@ -1,6 +1,8 @@
 """Shards, and `calib merge`."""
 
 import struct
+import subprocess
+import sys
 import tracemalloc
 import warnings
 from dataclasses import replace
@@ -180,3 +182,7 @@ def test_command_line(cli, model, tmp_path):
     assert "I/N" in cli("record", model, data, "--shard", "half", status=2).stderr
     assert_same_dump(calib.load(tmp_path / "all.h5"), calib.record(model, data), shards=True)
     assert left_in(tmp_path) == ["0.h5", "1.h5", "2.h5", "all.h5", "data.npz", "part.h5"]
+
+
+def test_the_warning_can_be_named_before_any_merge():
+    subprocess.run([sys.executable, "-c", "import calib; calib.merging.MissingShardsWarning"], check=True)

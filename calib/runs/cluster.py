@@ -31,7 +31,7 @@ FIRST_SIZE, GROWTH = 4, 8
 CONNECT_SECONDS = 10
 
 
-class _Stretch(NamedTuple):
+class _TaskSamples(NamedTuple):
     samples: list[Sample]
     continues: bool
     """Whether it starts in the middle of a sequence, and so needs the state that the one before it leaves."""
@@ -97,7 +97,7 @@ class _Cutter:
         size = min(int(TASK_SECONDS * done / seconds), GROWTH * done, self._largest)
         self._size = max(1, size if share is None else min(size, share))
 
-    def stretches(self, samples: Iterable[Sample]) -> Iterator[_Stretch]:
+    def stretches(self, samples: Iterable[Sample]) -> Iterator[_TaskSamples]:
         """A stretch ends where a sequence does, if that is soon."""
         stretch, held = None, 0
         try:
@@ -107,7 +107,7 @@ class _Cutter:
                 if stretch and (len(stretch.samples) >= self._size * (1 if starts else 16) or held >= TASK_BYTES):
                     yield stretch
                     stretch, held = None, 0
-                stretch = stretch or _Stretch([], not starts)
+                stretch = stretch or _TaskSamples([], not starts)
                 stretch.samples.append(sample if self._by_position else sample._replace(load=feed.copy))
                 held += weight(feed)
         except Exception as error:  # The samples before it still count.
