@@ -1,5 +1,7 @@
 """What the tests of the readers share."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from calib.api.data import open_dataset
 from calib.core.dataset import InputSpec
 
 F = np.float32
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "the", "café", "is", "open"]
 
 
 def spec(name, dtype, *shape):
@@ -31,3 +34,27 @@ def refused(data, specs, *said, **options):
         samples(data, specs, **options)
     for words in said:
         assert words in str(caught.value)
+
+
+def save_tokenizer(folder, **changes):
+    """A tokenizer that is small enough to follow by eye."""
+    definition = {
+        "version": "1.0",
+        "truncation": None,
+        "padding": {
+            "strategy": {"Fixed": 9},
+            "direction": "Right",
+            "pad_id": 3,
+            "pad_type_id": 0,
+            "pad_token": "[PAD]",
+        },
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "sep": ["[SEP]", 2], "cls": ["[CLS]", 1]},
+        "decoder": None,
+        "model": {"type": "WordLevel", "vocab": {word: at for at, word in enumerate(WORDS)}, "unk_token": "[UNK]"},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(definition | changes), "utf-8-sig")
+    return folder / "tokenizer.json"

@@ -1,6 +1,8 @@
 """Images, against the same pixels worked out with NumPy."""
 
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -83,6 +85,35 @@ def _palette():
 def test_kinds_of_file(name, image, options, expected, tmp_path):
     image.save(tmp_path / name, **options)
     np.testing.assert_array_equal(pixels(tmp_path), np.broadcast_to(expected, RGB.shape))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+def test_16_bit_grey_that_leaves_its_top_bits_unused(suffix, tmp_path):
+    path = tmp_path / f"a.{suffix}"
+    Image.fromarray(GREY.astype(np.uint16)).save(path)
+    refused(path, OPEN, path.name, "--bit-depth 8", scale=1)
+    np.testing.assert_array_equal(pixels(path, scale=1, bit_depth=8)[..., 0], GREY)
+    assert not pixels(path, scale=1, bit_depth=16).any()
+    Image.fromarray(GREY.astype(np.uint16) * 16 + 15).save(path)
+    np.testing.assert_array_equal(pixels(path, scale=1, bit_depth=12)[..., 0], GREY)
+    refused(path, OPEN, "too large for --bit-depth 10", scale=1, bit_depth=10)
+
+
+@pytest.mark.parametrize("suffix", ["png", "ppm"])
+def test_16_bit_colour_that_leaves_its_top_bits_unused(suffix, tmp_path):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    def write(values):
+        lines = [line.astype(">u2").tobytes() for line in values]
+        head = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + struct.pack(">IIBBBBB", 8, 6, 16, 2, 0, 0, 0))
+        png = head + chunk(b"IDAT" + zlib.compress(b"".join(b"\0" + line for line in lines))) + chunk(b"IEND")
+        (tmp_path / f"a.{suffix}").write_bytes(png if suffix == "png" else b"P6 8 6 65535\n" + b"".join(lines))
+
+    write(RGB)
+    refused(tmp_path, OPEN, f"a.{suffix}", "16-bit colour", scale=1)
+    write(RGB.astype(np.uint16) * 257)
+    np.testing.assert_array_equal(pixels(tmp_path), RGB)
 
 
 def test_four_channels_keep_alpha(tmp_path):
@@ -178,7 +209,7 @@ NORMAL = {"image_mean": MEAN, "image_std": STD}
         ({"size": 5.0, "resample": 0}, resized(5, 5, Image.Resampling.NEAREST)),
         ({"feature_extractor_type": "ConvNextFeatureExtractor", "size": 8}, resized(9, 12, BICUBIC)[:8, 2:10]),
         ({"image_processor_type": "CLIPImageProcessor", "size": 3, "crop_size": 3}, resized(3, 4, BICUBIC)[:, :3]),
-        ({"image_processor_type": "New", "size": {"height": 2, "width": 3}, "resample": 3}, resized(2, 3, BICUBIC)),
+        ({"image_processor_type": "BlipImageProcessor", "size": {"height": 2, "width": 3}}, resized(2, 3, BICUBIC)),
         ({"size": {"shortest_edge": 30, "longest_edge": 16}}, resized(12, 16)),
         ({"do_resize": False}, RGB),
     ],
@@ -196,6 +227,8 @@ def test_preprocessor_config(config, expected, photo):
         ({"size": 4}, "never guessed"),
         ({"size": 4, "do_pad": True, **NORMAL}, "do_pad"),
         ({"size": 4, "image_processor_type": "New", **NORMAL}, "--resize"),
+        ({"size": {"height": 4, "width": 4}, "image_processor_type": "PerceiverImageProcessor", **NORMAL}, "Perceiver"),
+        ({"pretrained_cfg": {"input_size": [3, 4, 4], "mean": MEAN, "std": STD, "crop_mode": "border"}}, "border"),
         ({"size": "big", **NORMAL}, "'big'"),
         ({"size": 4, "image_mean": MEAN, "image_std": 0}, "std of 0"),
         ({"image_processor_type": "ConvNextImageProcessor", "size": 4, "crop_pct": np.inf, **NORMAL}, "crop_pct"),
@@ -205,3 +238,21 @@ def test_preprocessor_config(config, expected, photo):
 def test_a_config_that_cannot_be_followed(config, said, photo):
     photo.with_name("config.json").write_text(json.dumps(config))
     refused(photo, OPEN, "config.json", said, preprocessor=photo.with_name("config.json"))
+
+
+TIMM = {"input_size": [3, 3, 3], "crop_pct": 0.5, "interpolation": "bicubic", "mean": MEAN, "std": STD}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "expected"),
+    [
+        ("processor_config.json", {"image_processor": {"size": 5, **NORMAL}, "patch_size": 14}, resized(5, 5)),
+        # torchvision rounds offsets of 1.5 and 2.5 both to 2.
+        ("config.json", {"pretrained_cfg": TIMM}, RGB[2:5, 2:5]),
+        ("config.json", {"pretrained_cfg": TIMM | {"crop_mode": "squash"}}, resized(6, 6, BICUBIC)[2:5, 2:5]),
+    ],
+)
+def test_nested_and_timm_settings(name, config, expected, photo):
+    photo.with_name(name).write_text(json.dumps(config))
+    for given in (photo.parent, photo.with_name(name)):
+        np.testing.assert_allclose(pixels(photo, preprocessor=given), (expected / 255 - MEAN) / STD, atol=1e-6)

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import zipfile
+from functools import partial
 
 import h5py
 import numpy as np
@@ -311,8 +312,8 @@ def test_raw_bytes_are_never_reinterpreted(folder):
     refused(folder, [spec("x", F, "N", "H", "W")], "open sizes")
     assert samples(folder, [spec("x", np.float64, "N", "T")])[0]["x"].shape == (1, 60)
     assert samples(folder, [spec("x", np.float64, "T")])[0]["x"].shape == (60,)
-    (folder / "0.raw").rename(folder / "0.wav")
-    refused(folder, [spec("x", F, "N", "T")], "0.wav", "raw bytes")
+    (folder / "0.raw").rename(folder / "0.m4a")
+    refused(folder, [spec("x", F, "N", "T")], "0.m4a", "raw bytes")
 
 
 def test_other_formats_do_not_pass_for_raw_bytes(folder):
@@ -321,6 +322,58 @@ def test_other_formats_do_not_pass_for_raw_bytes(folder):
     refused(folder, [spec("x", F, "N", "T")], "0.bin", ".npy")
     h5py.File(folder / "0.bin", "w").close()
     refused(folder, [spec("x", F, "N", "T")], "0.bin", ".h5")
+
+
+@pytest.mark.parametrize(
+    "form", [{}, {"fmt": "%d"}, {"fmt": "%g", "delimiter": ",", "header": "x y", "newline": "\r\n"}]
+)
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("dtype", [F, np.uint8])
+def test_text_does_not_pass_for_raw_bytes(form, encoding, dtype, folder):
+    np.savetxt(folder / "0.dat", X.reshape(12, -1) * 9, encoding=encoding, **form)
+    refused(folder, [spec("x", dtype, "N", "T")], "0.dat", "holds text")
+
+
+def test_an_archive_does_not_pass_for_raw_bytes(folder):
+    with (folder / "0.bin").open("wb") as file:
+        np.savez(file, x=X)
+    refused(folder, [spec("x", np.uint8, "N", "T")], "0.bin", ".npz")
+
+
+@pytest.mark.parametrize("values", [np.full(99, 32, np.uint8), np.arange(32, 127, dtype=np.uint8), np.full(99, 0.7, F)])
+def test_raw_bytes_that_resemble_text_are_read(values, folder):
+    values.tofile(folder / "0.dat")
+    same(samples(folder, [spec("x", values.dtype, "N", "T")]), [{"x": values[None]}])
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.h5", "x.csv"])
+def test_a_file_that_is_rewritten_during_a_run_is_refused(name, folder, monkeypatch):
+    def write(path, array):
+        if name == "x.h5":
+            with h5py.File(folder / "new", "w") as file:
+                file["x"] = array
+            path.write_bytes((folder / "new").read_bytes())
+        else:
+            {"x.npy": np.save, "x.npz": np.savez, "x.csv": partial(np.savetxt, delimiter=",")}[name](path, array)
+
+    def started():
+        write(folder / name, flat)
+        os.utime(folder / name, (0, 0))
+        drawn = iter(open_dataset(folder / name, [spec("x", F, "N", 60)]).samples)
+        return drawn, [next(drawn).load()]
+
+    monkeypatch.setattr(npy, "SMALL_BYTES", 0)
+    flat = X.reshape(12, 60)
+    drawn, _ = started()
+    write(folder / name, -flat)
+    with pytest.raises(calib.CalibError, match=f"{name} was changed"):
+        [sample.load() for sample in drawn]
+    # A new file under the old name leaves the open one as it was.
+    (folder / name).unlink()
+    drawn, found = started()
+    write(folder / f"other {name}", -flat)
+    (folder / f"other {name}").replace(folder / name)
+    same(found + [sample.load() for sample in drawn], rows({"x": flat}))
 
 
 def test_files_that_are_left_out_are_named(cli, save, folder, recwarn):
@@ -472,7 +525,7 @@ def test_from_the_command_line(cli, save, folder, tmp_path):
     stats = calib.load(tmp_path / "stats.h5")
     assert (stats.samples, stats["y"].min, stats.dump.random) == (3, -X[:5].max(), False)
     assert json.loads(stats.dump.datasets[0].options)["limit"] == 5
-    assert "random" in cli("record", model, "--random", 2).stdout
+    assert "random" in cli("record", model, "--random", 2, "-o", "smoke.h5").stdout
     assert "--resize" in cli("record", model, folder, "--resize", "big", status=2).stderr
 
 

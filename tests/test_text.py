@@ -1,14 +1,16 @@
 """Text, through a tokenizer small enough to follow by eye."""
 
+import gzip
 import json
 
 import numpy as np
 import pytest
-from feeds import F, refused, same, samples, spec
+from feeds import F, refused, same, samples, save_tokenizer, spec
 
+from calib.api.data import folder_options, open_dataset
 from calib.io.readers import limits
+from calib.io.readers.text import windows
 
-WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "the", "café", "is", "open"]
 TEXTS = ["the café is open", "open", "is the café"]
 IDS = [[1, 4, 5, 6, 7, 2], [1, 7, 2], [1, 6, 4, 5, 2]]
 ONLY_IDS = [spec("x", np.int64, "N", "T")]
@@ -24,26 +26,7 @@ def ids(data, specs=ONLY_IDS, **options):
 
 @pytest.fixture
 def tokenizer(tmp_path):
-    definition = {
-        "version": "1.0",
-        "truncation": None,
-        "padding": {
-            "strategy": {"Fixed": 9},
-            "direction": "Right",
-            "pad_id": 3,
-            "pad_type_id": 0,
-            "pad_token": "[PAD]",
-        },
-        "added_tokens": [],
-        "normalizer": None,
-        "pre_tokenizer": {"type": "Whitespace"},
-        "post_processor": {"type": "BertProcessing", "sep": ["[SEP]", 2], "cls": ["[CLS]", 1]},
-        "decoder": None,
-        "model": {"type": "WordLevel", "vocab": {word: at for at, word in enumerate(WORDS)}, "unk_token": "[UNK]"},
-    }
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/tokenizer.json").write_text(json.dumps(definition), "utf-8-sig")
-    return tmp_path / "model/tokenizer.json"
+    return save_tokenizer(tmp_path / "model")
 
 
 @pytest.fixture
@@ -62,7 +45,9 @@ def test_gives_the_samples_of_npy(tokenizer, write, tmp_path):
     records = [{"id": str(at), "text": text, "turns": [{"say": text}]} for at, text in enumerate(["", *TEXTS])]
     for at, text in enumerate(TEXTS):
         write(f"texts/{at + 9}.txt", [text])
+    (tmp_path / "e.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
     for data, options in [
+        (tmp_path / "e.jsonl.gz", {}),
         (write("A.TXT", TEXTS), {}),
         (write("a.jsonl", map(json.dumps, records)), {}),
         (tmp_path / "a.jsonl", {"field": "turns.0.say"}),
@@ -156,3 +141,100 @@ def test_bad_arguments(tokenizer, write):
     refused(data, ONLY_IDS, "other.json", "tokenizer.json", tokenizer=write("other.json", ['{"a": 1}']))
     data.write_bytes("café".encode("cp1252"))
     refused(data, ONLY_IDS, "a.txt", "UTF-8", tokenizer=tokenizer)
+
+
+def trained(kind, folder, text):
+    """A tokenizer whose tokens depend on their neighbours, unlike those of whole words."""
+    letters = sorted(set(text) | {"▁", "Ċ"} if kind == "sentencepiece" else set(text) - set(" \n") | set("ĠĊ"))
+    space = "▁" if kind == "sentencepiece" else "Ġ"
+    merges = [[space, "t"], [space + "t", "h"], ["o", "p"], [space, space], ["Ċ", "Ċ"]]
+    vocabulary = {token: at for at, token in enumerate(dict.fromkeys([*letters, *map("".join, merges)]))}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    if kind == "sentencepiece":
+        steps = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        parts = {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
+    else:
+        parts = {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}}
+    return save_tokenizer(folder, model=model, post_processor=None, padding=None, **parts)
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "bytes"])
+def test_windows_are_those_of_the_whole_text(kind, tmp_path, monkeypatch):
+    text = "".join(np.random.default_rng(0).choice(["the ", "open", " ", "\n", "is "], 900))
+    tokenizer = trained(kind, tmp_path / "model", text)
+    (whole,) = ids([text], tokenizer=tokenizer)
+    expected = [whole[at : at + 16] for at in range(0, len(whole) - 15, 16)]
+    (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    monkeypatch.setattr(windows, "BLOCK_CHARACTERS", 300)
+    assert ids(tmp_path / "a.txt", tokenizer=tokenizer, window=16) == expected
+    assert ids(tmp_path / "a.txt", tokenizer=tokenizer, window=16, limit=3) == expected[:3]
+    assert open_dataset(tmp_path / "a.txt", ONLY_IDS, tokenizer=tokenizer, window=16).count == len(expected)
+
+
+def test_each_window_has_the_special_tokens(tokenizer, write):
+    for data in (write("a.txt", TEXTS), write("a.jsonl", map(json.dumps, TEXTS)), TEXTS):
+        assert ids(data, tokenizer=tokenizer, window=5) == [[1, 4, 5, 6, 2], [1, 7, 7, 6, 2]]
+    assert ids(["open"], tokenizer=tokenizer, window=5) == [[1, 7, 2]]
+    refused(TEXTS, ONLY_IDS, "special tokens", tokenizer=tokenizer, window=2)
+    refused(TEXTS, bert(1, 4), "--window is 5", "4 tokens", tokenizer=tokenizer, window=5)
+
+
+TEMPLATE = (
+    "{{ bos_token }} {% for message in messages %}{% generation %}{{ 'is' if message.role == 'user' else 'the' }} "
+    "{{ message.content }} {% endgeneration %}{% endfor %}{% if add_generation_prompt %}the{% endif %}"
+)
+CHAT = [{"role": "user", "content": "café"}, {"role": "assistant", "content": "open"}]
+
+
+@pytest.mark.parametrize("stored", ["file", "setting", "list"])
+def test_chats_go_through_the_template(stored, tokenizer, write):
+    named = [{"name": "tools", "template": "is"}, {"name": "default", "template": TEMPLATE}]
+    settings = {"bos_token": {"content": "open"}, "chat_template": {"setting": TEMPLATE, "list": named}.get(stored)}
+    tokenizer.with_name("tokenizer_config.json").write_text(json.dumps(settings))
+    if stored == "file":
+        tokenizer.with_name("chat_template.jinja").write_text(TEMPLATE)
+    shared = [{"from": "human", "value": "café"}, {"from": "gpt", "value": "open"}]
+    for records in (
+        [{"id": "a", "messages": CHAT}, {"id": "b", "messages": CHAT[:1]}],
+        [{"conversations": shared}, {"conversations": shared[:1]}],
+        [CHAT, CHAT[:1]],
+    ):
+        for data in (records, write("a.jsonl", map(json.dumps, records)), write("a.json", [json.dumps(records)])):
+            assert ids(data, tokenizer=tokenizer) == [[7, 6, 5, 4, 7], [7, 6, 5, 4]]
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        (None, "no chat_template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{% for %}", "Jinja template"),
+    ],
+)
+def test_a_template_that_cannot_be_used(template, said, tokenizer):
+    tokenizer.with_name("tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    refused([CHAT], ONLY_IDS, said, tokenizer=tokenizer)
+
+
+def test_the_inputs_of_a_merged_decoder(tokenizer):
+    specs = [*ONLY_IDS, spec("use_cache_branch", bool, 1), spec("cache_position", np.int64, "T")]
+    (feed,) = samples(["open"], specs, tokenizer=tokenizer)
+    assert (feed["use_cache_branch"].tolist(), feed["cache_position"].tolist()) == ([False], [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "lengths"),
+    [
+        ("genai_config.json", {"model": {"context_length": 8192, "decoder": {}}}, [256, 256]),
+        ("config.json", {"architectures": ["GPT2LMHeadModel"], "n_positions": 202}, [202] * 3),
+        ("config.json", {"architectures": ["BertForMaskedLM"]}, [302, 302]),
+    ],
+)
+def test_a_folder_cuts_windows_only_for_a_model_that_generates(name, settings, lengths, tokenizer, write):
+    tokenizer.with_name(name).write_text(json.dumps(settings))
+    prose, records = write("a.txt", ["the " * 300] * 2), write("a.jsonl", map(json.dumps, TEXTS))
+    assert list(map(len, ids(prose, **folder_options(tokenizer.parent, prose)))) == lengths
+    assert ids(records, **folder_options(tokenizer.parent, records)) == IDS
+    assert folder_options(tokenizer.parent, np.ones((2, 3))) == {}
+    assert len(ids(prose, **folder_options(tokenizer.parent, prose) | {"window": 0})) == 2

@@ -34,6 +34,8 @@ class InputSpec(NamedTuple):
     """The rows of the model's table of position embeddings, if it has one. No text may be longer."""
     cache_axis: int | None = None
     """If it is a key/value cache, the axis that grows. Data may leave a cache out, and then it is empty."""
+    carried: bool = False
+    """Whether it takes an output of the sample before. A sample that gives it None starts it afresh."""
 
 
 class Sample(NamedTuple):
@@ -62,7 +64,7 @@ class DatasetInfo(NamedTuple):
     identity: str
     """Equal wherever and whenever the same data is read with the same options, as in each shard of one job."""
     options: str = "{}"
-    """The reader's options that were not at their defaults, as JSON."""
+    """The reader's options that were not at their defaults, as JSON. It holds no path, so it may be published."""
     random: bool = False
     """Made-up data, which is good for a smoke test only."""
 

@@ -51,11 +51,12 @@ class Classes:
     def _find(self, label: Label, count: int) -> int:
         if isinstance(label, int | str) and (known := self.indices.get(str(label).casefold())) is not None:
             return known
-        if isinstance(label, int):
+        # Where the classes are named by numbers, a number that is not among them is no index either.
+        if isinstance(label, int) and not (self.indices and all(map(str.isdecimal, self.indices))):
             return label
         if getattr(label, "shape", None) == (count,) and label.max() == 1 == abs(label).sum():
             return int(label.argmax())  # One-hot.
-        if not isinstance(label, str):
+        if not isinstance(label, int | str):
             shown = f"an array of shape {label.shape}" if hasattr(label, "shape") else repr(label)
             raise CalibError(f"a label is {shown}, which is not one class: score such labels with a `metric`")
         if len(self.folders) == count and all(isinstance(folder, str) for folder in self.folders):

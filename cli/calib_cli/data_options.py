@@ -36,12 +36,15 @@ def data_options(
         list[str] | None, typer.Option(metavar="ARRAY=INPUT", help="Feed an array of another name. Repeatable.")
     ] = None,
     cast: Annotated[bool, typer.Option("--cast", help="Round and clip values that an input cannot hold.")] = False,
-    preprocessor: Annotated[Path | None, _value("FILE", "Images: a Hugging Face preprocessor_config.json.")] = None,
+    preprocessor: Annotated[
+        Path | None, _value("FILE", "Images, sound: Hugging Face's or timm's settings, or their folder.")
+    ] = None,
     resize: Annotated[str | None, _value("SIZE", "Images: HEIGHTxWIDTH, the shorter side (256), or long:960.")] = None,
     multiple_of: Annotated[int | None, _value("N", "Images: round the sides to multiples of N.")] = None,
     crop: Annotated[str | None, _value("SIZE", "Images: keep the centre, as 224 or HEIGHTxWIDTH.")] = None,
     letterbox: Annotated[bool, typer.Option("--letterbox", help="Images: keep the aspect, and pad with grey.")] = False,
     interpolation: Annotated[str | None, _value("NAME", "Images: such as bicubic. [default: bilinear]")] = None,
+    bit_depth: Annotated[int | None, _value("N", "Images: how many bits 16-bit files use, such as 12.")] = None,
     scale: Annotated[str | None, _value("NUMBER", "Pixels: first multiply by this, such as 1/255.")] = None,
     mean: Annotated[str | None, _value("R,G,B", "Pixels: then subtract this.")] = None,
     std: Annotated[str | None, _value("R,G,B", "Pixels: then divide by this.")] = None,
@@ -50,8 +53,20 @@ def data_options(
         str | None, _value("nchw|nhwc", "Pixels: the order of the axes in arrays, or the model's.")
     ] = None,
     tokenizer: Annotated[Path | None, _value("FILE", "Text: a tokenizer.json, or its folder.")] = None,
-    field: Annotated[str | None, _value("NAME", "Text: the field of a JSONL file to read.")] = None,
+    field: Annotated[
+        str | None, _value("NAME", "The field or column with the text, or the columns of numbers: A,B,C.")
+    ] = None,
     max_length: Annotated[int | None, _value("N", "Text: truncate to N tokens. [default: the model's limit]")] = None,
+    window: Annotated[int | None, _value("N", "Cut text into windows of N tokens, or sound into N samples.")] = None,
+    sample_rate: Annotated[int | None, _value("HZ", "Sound: the model's rate, to which files are resampled.")] = None,
+    overlap: Annotated[int | None, _value("N", "Sound: start a window with N samples of the one before.")] = None,
+    standardize: Annotated[
+        bool, typer.Option("--standardize", help="Sound: give each clip mean 0, variance 1.")
+    ] = False,
+    labels: Annotated[str | None, _value("NAME", "The array, column or field with the truth, or a .npy file.")] = None,
+    classes: Annotated[
+        Path | None, _value("FILE", "The model's classes, one a line, for labels that are names.")
+    ] = None,
 ) -> dict[str, Any]:
     """How DATA is read. Only the options that were given are passed on."""
     values = locals() | {"rename": pairs("--rename", rename) or None}

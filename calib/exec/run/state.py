@@ -38,7 +38,9 @@ class State:
             if spec.required and (spec.name in self._carried or spec.cache_axis is not None)
         }
         self.inputs = [
-            spec._replace(required=False) if spec.name in self._self_starting else spec
+            spec._replace(
+                required=spec.required and spec.name not in self._self_starting, carried=spec.name in self._carried
+            )
             for spec in inputs
             if spec.name in self._carried or spec.name not in self.fixed
         ]
@@ -50,7 +52,8 @@ class State:
 
     def complete(self, feed: Feed, carried: Feed) -> Feed:
         """A sample with every input. `carried` is what `following` gave for the sample before, or empty at first."""
-        whole = self.fixed | ({} if self.starts_sequence(feed) else carried) | feed
+        given = {name: value for name, value in feed.items() if value is not None or name not in self._carried}
+        whole = self.fixed | ({} if self.starts_sequence(feed) else carried) | given
         unset = [spec for name, spec in self._specs.items() if name in self._self_starting and name not in whole]
         return whole | {spec.name: self._first_value(spec, whole) for spec in unset}
 

@@ -1,11 +1,12 @@
 """Open the user's files, with errors that name them."""
 
+import gzip
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from calib.core.errors import CalibError
 from calib.io.readers import limits
@@ -40,16 +41,71 @@ def reading(where: Path | str, kind: str) -> Iterator[None]:
         raise CalibError(f"{where} is cut off or damaged, or is not {kind}: {error}") from error
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped, each with its number."""
-    with reading(path, "UTF-8 text"), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(limits.LINE_CHARACTERS + 1), ""), 1):
+class ChangeWatch:
+    """Notices a file that is rewritten while it is open, which would mix old data with new."""
+
+    def __init__(self, path: Path) -> None:
+        with reading(path, "a file"):
+            self._path, self._before = path.absolute(), path.stat()
+
+    def check(self) -> None:
+        """Call it after a read. A file that was deleted, or replaced by a new one, still reads as it did."""
+        try:
+            now, before = self._path.stat(), self._before
+        except OSError:
+            return
+        if os.path.samestat(now, before) and (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise CalibError(f"{self._path} was changed while it was being read: run again once it is written")
+
+
+def suffix(path: Path) -> str:
+    """The ending that tells a file's kind, in lower case, such as ".npy" or ".jsonl.gz"."""
+    return "".join(path.suffixes[-2:]).lower() if path.suffix.lower() == ".gz" else path.suffix.lower()
+
+
+def or_gzipped(*suffixes: str) -> frozenset[str]:
+    """Some endings, each also with ".gz"."""
+    return frozenset(each + packed for each in suffixes for packed in ("", ".gz"))
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """A UTF-8 file, which may be gzipped. A BOM is dropped, and every kind of line end reads as a newline."""
+    with reading(path, "UTF-8 text"):
+        packed = path.suffix.lower() == ".gz"
+        with gzip.open(path, "rt", encoding="utf-8-sig") if packed else path.open(encoding="utf-8-sig") as file:
+            yield file
+
+
+def raw_lines(path: Path, piece: int | None = None) -> Iterator[str]:
+    """Every line as it is. With `piece`, a longer line comes in pieces of that many characters, and has no limit."""
+    watch, number = ChangeWatch(path), 1
+    with open_text(path) as file:
+        while True:
+            line = file.readline(piece or limits.LINE_CHARACTERS + 1)
+            watch.check()
+            if not line:
+                return
             if len(line) > limits.LINE_CHARACTERS:
                 raise CalibError(f"{path}, line {number} is past the limit of {limits.LINE_CHARACTERS:,} characters")
             if "\0" in line:
                 raise CalibError(f"{path}, line {number} holds a NUL character: save the file as UTF-8 text")
-            if text := line.strip():
-                yield number, text
+            yield line
+            number += line.endswith("\n")
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    return ((number, text) for number, line in enumerate(raw_lines(path), 1) if (text := line.strip()))
+
+
+def whole_json(path: Path) -> Any:
+    """The one JSON value in a text file."""
+    check(path)
+    with open_text(path) as file:
+        text = file.read(limits.JSON_BYTES + 1)
+    limits.check(str(path), len(text), limits.JSON_BYTES, "bytes or more")
+    return parse_json(text, path)
 
 
 def parse_json(text: str | bytes, where: Path | str, kind: str = "JSON") -> Any:
@@ -77,6 +133,6 @@ def content(path: Path, limit: int = limits.SAMPLE_BYTES) -> bytes:
         return path.read_bytes()
 
 
-def label(name: str) -> str:
+def printable(name: str) -> str:
     """A file's name as valid Unicode."""
     return os.fsencode(name).decode(errors="replace")

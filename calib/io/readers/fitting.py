@@ -26,6 +26,8 @@ class Fitter:
         """What an item must fit. A fixed batch of several rows is open here, since items are grouped to fill it."""
         self.required = [spec for spec in self.specs if spec.required] or self.specs
         """The inputs that unnamed values go to, in order."""
+        self.saw_integer_pixels = False
+        """Whether the options for pixels have been applied to an array of integers."""
         self._adjusts = options.cast or not PIXELS.isdisjoint(options.given())
         for target in (options.rename or {}).values():
             if target not in (names := [spec.name for spec in specs]):
@@ -43,6 +45,14 @@ class Fitter:
         if self._adjusts:
             named = {**named, **{s.name: self._adjust(named[s.name], s, where) for s in self.specs if s.name in named}}
         return conform(named, self.specs, where)
+
+    def has_rows(self, name: str, value: Any) -> bool:
+        """Whether an input's value has the batch as its first axis."""
+        return name in self.batched and value is not None and value.ndim > 0
+
+    def rows(self, feed: Feed) -> int | None:
+        """The size of a feed's batch, or None if no input has a batch axis."""
+        return next((len(value) for name, value in feed.items() if self.has_rows(name, value)), None)
 
     def match(self, names: Sequence[str], where: str) -> dict[str, str]:
         """For each input that a file supplies, the name of its array there."""
@@ -133,8 +143,10 @@ class Fitter:
             moved = (channels_moved(array, spec.shape, order) for order in orders)
             array = next((each for each in moved if each is not None), array)
         shape = fitted_shape(array.shape, spec.shape)
-        if shape is None:
+        is_integer = array.dtype.kind in "iu"
+        if shape is None or (self.options.integer_pixels and not is_integer):
             return array
+        self.saw_integer_pixels |= is_integer
         axis = -3 if len(shape) > 2 and (layout or given) != "nhwc" else -1
         return pixels.normalize(array.reshape(shape), axis, self.options, where)
 

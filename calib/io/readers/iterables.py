@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from calib.core.errors import CalibError
-from calib.io.readers import files
+from calib.io.readers import files, labels
 from calib.io.readers.arrays import rows
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.source import DataItem, DataSource
@@ -21,11 +21,17 @@ def read(data: Any, fitter: Fitter) -> DataSource:
     """Arrays, a list or a PyTorch Dataset, an ONNX Runtime CalibrationDataReader, or any other iterable."""
 
     def drawn(position: int, value: Any) -> DataItem:
+        name, where = f"item {position}", f"sample {position}"
+        value, truth = labels.split_item(value, fitter.options, where) if fitter.options.labels else (value, None)
         # Fitting copies, and does so now because the source may reuse its buffer.
-        where = f"sample {position}"
-        return DataItem(f"item {position}", where, fitter.fit_item(value, where).copy)
+        feed = fitter.fit_item(value, where)
+        return DataItem(
+            name, where, feed.copy, labels.per_row(truth, feed, fitter, where) if fitter.options.labels else None
+        )
 
     def held(position: int) -> DataItem:
+        if fitter.options.labels:
+            return drawn(position, data[position])
         where = f"sample {position}"
         return DataItem(f"item {position}", where, partial(fitter.fit_item, data[position], where))
 

@@ -2,17 +2,20 @@
 
 import os
 import re
+import warnings
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from calib.core.conform import listing
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import files, limits, samplefiles
+from calib.core.labels import Label
+from calib.io.readers import files, labels, limits, samplefiles
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.options import ARRAYS
-from calib.io.readers.source import DataItem, DataSource
+from calib.io.readers.source import DataItem, DataSource, SampleFile
 
 _MOST_WORDS = 32
 """In one path that is not quoted."""
@@ -21,32 +24,65 @@ Entry = tuple[str | None, Path]
 """A file, and the input that it is for if the line says."""
 
 
+class ListLine(NamedTuple):
+    """One sample of a list."""
+
+    number: int
+    entries: list[Entry]
+    label: Label | None
+
+
 def read(path: Path, fitter: Fitter) -> DataSource:
     """Every file is found now, so that a missing one does not end a long run."""
-    lines: list[tuple[int, list[Entry]]] = []
-    for number, line in files.lines(path):
-        # Qualcomm's lists name the outputs to keep on such lines.
-        if line[0] not in "#%" or _find(line, path.parent):
-            lines.append((number, _entries(line, path, number)))
-            limits.check(str(path), len(lines), limits.FILES, "lines or more")
-    listed = [file for _, entries in lines for _, file in entries]
-    if len(listed) == len(lines) and all(map(samplefiles.is_image, listed)):
-        source = samplefiles.read(listed, lambda file: file.name, fitter)
+    lines: list[ListLine] = []
+    for line in _lines(path):
+        lines.append(line)
+        limits.check(str(path), len(lines), limits.FILES, "lines or more")
+    bare = [line.number for line in lines if line.label is None]
+    if 0 < len(bare) < len(lines):
+        warnings.warn(f"{path}, line {bare[0]} has no label, so the labels of other lines are not used", stacklevel=2)
+    firsts = [SampleFile(line.entries[0][1], line.entries[0][1].name, None if bare else line.label) for line in lines]
+    listed = [file for line in lines for _, file in line.entries]
+    if len(listed) == len(lines) and set(map(samplefiles.kind, listed)) in ({"images"}, {"sound"}):
+        source = samplefiles.read(firsts, fitter)
         return replace(source, files=[path, *source.files])
     fitter.options.only(ARRAYS, "a list of files of arrays")
 
     def item(position: int) -> DataItem:
-        number, entries = lines[position]
-        where = f"{path}, line {number}"
-        return DataItem(files.label(entries[0][1].name), where, partial(_load, entries, fitter, where))
+        line, first = lines[position], firsts[position]
+        where = f"{path}, line {line.number}"
+        if len(line.entries) == 1 and line.entries[0][0] is None:
+            return samplefiles.array_item(first, fitter)._replace(where=where)
+        if fitter.options.labels:
+            raise CalibError(f"--labels does not apply to {where}: put the label at the end of the line")
+        return first.item(lambda _: _load(line.entries, fitter, where))._replace(where=where)
 
     return DataSource(item, len(lines), [path, *listed])
 
 
-def _entries(line: str, path: Path, number: int) -> list[Entry]:
-    """Spaces both part paths and occur in them, so each path is the fewest words that name a file."""
+def first_file(path: Path) -> Path | None:
+    """The first file that a list names, or None if it is text and no list."""
+    try:
+        return next((line.entries[0][1] for line in _lines(path)), None)
+    except CalibError:
+        return None
+
+
+def _lines(path: Path) -> Iterator[ListLine]:
+    for number, line in files.lines(path):
+        # Qualcomm's lists name the outputs to keep on such lines.
+        if line[0] not in "#%" or _find(line, path.parent):
+            entries, label = _entries(line, path, number)
+            yield ListLine(number, entries, labels.as_label(label, f"{path}, line {number}") if label else None)
+
+
+def _entries(line: str, path: Path, number: int) -> tuple[list[Entry], str]:
+    """A line's files, and the label after them.
+
+    Spaces both part paths and occur in them, so each path is the fewest words that name a file.
+    """
     if whole := _find(line, path.parent):
-        return [(None, whole)]
+        return [(None, whole)], ""
     entries: list[Entry] = []
     start, name, words = None, None, 0
     for word in re.finditer(r"(?:(\S+?)\s*:=\s*)?(\"[^\"]*\"|'[^']*'(?!\S)|\S+)", line):
@@ -58,9 +94,12 @@ def _entries(line: str, path: Path, number: int) -> list[Entry]:
             entries.append((name, file))
             limits.check(f"{path}, line {number},", len(entries), limits.ARRAYS, "files or more")
             start = None
-    # A number after the files is a class label.
-    if start is None or (entries and re.fullmatch(r"-?\d+", line[start:])):
-        return entries
+    if start is None:
+        return entries, ""
+    # After arrays, a word may be a missing file. A picture or a sound is the only file of its sample.
+    rest, is_alone = line[start:], len(entries) == 1 and samplefiles.kind(entries[0][1]) != "arrays"
+    if (entries and re.fullmatch(r"-?\d+(\.\d+)?", rest)) or (is_alone and samplefiles.kind(Path(rest)) == "arrays"):
+        return entries, rest.strip('"')
     hint = "" if entries else ". If this is text and not a list of files, give --tokenizer"
     raise CalibError(
         f"{path}, line {number}: there is no file {line[start : start + 200]!r} beside the list "
@@ -76,8 +115,6 @@ def _find(text: str, folder: Path) -> Path | None:
 
 def _load(entries: list[Entry], fitter: Fitter, where: str) -> Feed:
     named = {name: file for name, file in entries if name}
-    if len(entries) == 1 and not named:
-        return samplefiles.sample(entries[0][1], fitter)
     chosen: list[tuple[InputSpec, Path]]
     if not named:
         chosen = list(zip(fitter.by_position(len(entries), where), (file for _, file in entries), strict=True))

@@ -13,7 +13,7 @@ from calib.io.readers import limits
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.images import pixels
 from calib.io.readers.source import DataItem, DataSource
-from calib.io.readers.text import tokens
+from calib.io.readers.text import roles
 
 _SIDE, _LENGTH = 224, 32
 
@@ -33,8 +33,8 @@ def read(fitter: Fitter) -> DataSource:
         return conform(values, specs, where)
 
     def item(position: int) -> DataItem:
-        label = f"random {position}"
-        return DataItem(label, label, partial(load, position, label))
+        name = f"random {position}"
+        return DataItem(name, name, partial(load, position, name))
 
     return DataSource(item, fitter.options.random)
 
@@ -51,7 +51,7 @@ def _shape(spec: InputSpec, fitter: Fitter, symbols: dict[str | None, int]) -> l
     for axis, dim in enumerate(dims):
         if isinstance(dim, int):
             sizes[axis] = dim
-        elif tokens.is_past(dim):
+        elif roles.is_past(dim):
             sizes[axis] = 0
         elif dim and dim.isidentifier():
             sizes[axis] = symbols.setdefault(dim, sizes[axis])
@@ -59,7 +59,7 @@ def _shape(spec: InputSpec, fitter: Fitter, symbols: dict[str | None, int]) -> l
 
 
 def _value(spec: InputSpec, shape: list[int], rng: np.random.Generator) -> Any:
-    role = tokens.role(spec.name)
+    role = roles.role(spec.name)
     array: Any
     if spec.dtype == object:
         array = rng.choice(["one", "two words", "and three more"], shape)

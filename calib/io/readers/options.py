@@ -1,9 +1,9 @@
 """The options for reading data: their values, from Python or as typed, and which data each applies to."""
 
 import difflib
-import json
 import math
 import operator
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 
 from calib.core.errors import CalibError
 
-SELECTION = frozenset({"limit", "shuffle", "seed", "batch_size", "labels", "classes"})
+SELECTION = frozenset({"limit", "shuffle", "seed", "batch_size", "classes"})
+"""These apply to data of every kind."""
 PIXELS = frozenset({"scale", "mean", "std", "bgr", "layout"})
-ARRAYS = PIXELS | {"cast", "rename"}
-IMAGES = PIXELS | {"resize", "crop", "letterbox", "multiple_of", "interpolation", "preprocessor"}
-TEXT = frozenset({"tokenizer", "field", "max_length", "rename"})
+ARRAYS = PIXELS | {"cast", "rename", "labels", "integer_pixels"}
+GEOMETRY = frozenset({"resize", "crop", "round_crop", "letterbox", "multiple_of"})
+IMAGES = PIXELS | GEOMETRY | {"interpolation", "bit_depth", "preprocessor"}
+SOUND = frozenset({"sample_rate", "window", "overlap", "standardize", "log_mel", "scale", "cast", "preprocessor"})
+TEXT = frozenset({"tokenizer", "field", "max_length", "window", "rename", "labels"})
+TABLE = ARRAYS | {"field"}
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """In the order of Pillow's numbers for them."""
 
@@ -27,6 +31,15 @@ class Resize(NamedTuple):
     exact: tuple[int, int] | None = None
     shortest: int | None = None
     longest: int | None = None
+
+
+class LogMel(NamedTuple):
+    """The form of Whisper's spectrogram: its mel bands, then in samples a frame, the step between two, and a clip."""
+
+    bands: int
+    fft: int
+    hop: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,17 @@ class DataOptions:
     max_length: int | None = None
     labels: str | None = None
     classes: Path | None = None
+    bit_depth: int | None = None
+    window: int | None = None
+    sample_rate: int | None = None
+    overlap: int | None = None
+    standardize: bool = False
+    # The rest have no flags. They let a dump state in full what a preprocessor's file or a recording did.
+    round_crop: bool = False
+    """Round a crop's offset to the nearest even number where it is a half, as torchvision does, and not down."""
+    log_mel: LogMel | None = None
+    integer_pixels: bool = False
+    """Normalize only arrays of integers, and take floats to be normalized already."""
 
     def given(self) -> dict[str, Any]:
         """Those that are not at their defaults."""
@@ -67,10 +91,6 @@ class DataOptions:
         for name in self.given():
             if name not in names and name not in SELECTION:
                 raise CalibError(f"{flag(name)} does not apply to {kind}")
-
-    def as_json(self) -> str:
-        """The given ones, with files by name alone, so that the text is the same from any folder."""
-        return json.dumps(self.given(), sort_keys=True, default=lambda path: path.absolute().name)
 
 
 def flag(name: str) -> str:
@@ -145,9 +165,33 @@ def _size(value: Any) -> tuple[int, int]:
 
 
 def _resize(value: Any) -> Resize:
+    if isinstance(value, list | tuple) and len(value) == 3 and None in value and any(value):
+        # A Resize, or the list that JSON makes of one.
+        exact, shortest, longest = value
+        return Resize(exact and _size(exact), shortest and _whole(shortest), longest and _whole(longest))
     if isinstance(value, str) and value.startswith("long:"):
         return Resize(longest=_whole(value.removeprefix("long:")))
     return Resize(shortest=_size(value)[0]) if len(_parts(value, "[x,]")) == 1 else Resize(_size(value))
+
+
+def _rate(value: Any) -> int:
+    if not 100 <= _whole(value) <= 1_000_000:
+        raise ValueError
+    return _whole(value)
+
+
+def _log_mel(value: Any) -> LogMel:
+    form = LogMel(*map(_whole, value))
+    # The bounds keep a spectrogram within memory.
+    if not form.hop <= form.fft < form.length or form.bands > form.fft or form.length // form.hop * form.fft > 1 << 27:
+        raise ValueError
+    return form
+
+
+def _label_name(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or not str(value):
+        raise ValueError
+    return str(value)
 
 
 def _choice(*choices: str) -> tuple[Callable[[Any], str], str]:
@@ -179,6 +223,14 @@ _VALUES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "tokenizer": (Path, "the path of a tokenizer.json"),
     "field": (str.strip, "the name of a field"),
     "max_length": _COUNT,
-    "labels": (str, "the name of an array, a column or a field"),
+    "bit_depth": (lambda value: 8 + range(8, 17).index(_whole(value)), "a whole number from 8 to 16"),
+    "window": (lambda value: _whole(value, 0) or None, "a whole number, or 0 for none"),
+    "sample_rate": (_rate, "a rate in Hz from 100 to 1000000, such as 16000"),
+    "overlap": (lambda value: _whole(value, 0) or None, "a whole number of at least 0"),
+    "standardize": _SWITCH,
+    "round_crop": _SWITCH,
+    "log_mel": (_log_mel, "the bands, then the samples of a frame, a step and a clip"),
+    "integer_pixels": _SWITCH,
+    "labels": (_label_name, "the name of an array, a column or a field"),
     "classes": (Path, "the path of a list of classes"),
 }

@@ -20,13 +20,12 @@ def select(source: DataSource, options: DataOptions) -> Iterator[DataItem]:
     larger limit only adds to them.
     """
     items, limit = source.items, options.limit
-    # Unlike Generator's methods, a bit generator's stream is the same in every version of NumPy.
-    bits = np.random.PCG64(options.seed)
     if not isinstance(items, Iterator):
         count = source.count or 0
-        return map(items, map(int, _shuffled(count, limit, bits)) if options.shuffle else range(count)[:limit])
-    if not options.shuffle:
+        return map(items, map(int, shuffled(count, limit, options.seed)) if options.shuffle else range(count)[:limit])
+    if not options.shuffle or source.shuffled:
         return islice(items, limit)
+    bits = np.random.PCG64(options.seed)
 
     def key(_: DataItem) -> int:
         return bits.random_raw()
@@ -34,7 +33,10 @@ def select(source: DataSource, options: DataOptions) -> Iterator[DataItem]:
     return iter(heapq.nsmallest(limit, items, key) if limit else sorted(items, key=key))
 
 
-def _shuffled(count: int, limit: int | None, bits: np.random.PCG64) -> NDArray[np.intp]:
+def shuffled(count: int, limit: int | None, seed: int) -> NDArray[np.intp]:
+    """The first `limit` of `count` positions, once they are shuffled."""
+    # Unlike Generator's methods, a bit generator's stream is the same in every version of NumPy.
+    bits = np.random.PCG64(seed)
     keys, positions = np.zeros(0, np.uint64), np.zeros(0, np.intp)
     step = max(_CHUNK, limit or count)
     for start in range(0, count, step):

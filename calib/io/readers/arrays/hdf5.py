@@ -33,14 +33,19 @@ def read(path: Path, fitter: Fitter) -> DataSource:
         _close_later(file)
         if isinstance(value := file.get("value"), h5py.Group) and all(map(str.isdecimal, value)):
             return _numbered(value, path, fitter)
-        names = fitter.match(_array_names(file, path), str(path))
-        arrays, parts = {key: file[key] for key in names.values()}, []
-        for array in arrays.values() if linked else ():
-            _close_later(array.file)
-            parts += _parts(array)
-        found = {name: _Rows(arrays[key], f"{path}, array {key!r}") for name, key in names.items()}
-        opened = {name: rows[()] if rows.nbytes <= npy.SMALL_BYTES else rows for name, rows in found.items()}
-    return replace(rows.split(opened, str(path), fitter), files=list(dict.fromkeys([path, *parts])))
+        parts = [path]
+
+        def open_array(key: str) -> Any:
+            stored, holders = file[key], [path]
+            if linked:
+                _close_later(stored.file)
+                holders = _parts(stored)
+                parts.extend(holders)
+            array = _Rows(stored, f"{path}, array {key!r}", [files.ChangeWatch(each) for each in holders])
+            return array[()] if array.nbytes <= npy.SMALL_BYTES else array
+
+        source = rows.from_named(_array_names(file, path), open_array, str(path), fitter)
+    return replace(source, files=list(dict.fromkeys(parts)))
 
 
 def _close_later(file: h5py.File) -> None:
@@ -78,13 +83,16 @@ def _parts(array: h5py.Dataset) -> list[Path]:
 
 
 class _Rows:
-    def __init__(self, array: h5py.Dataset, where: str) -> None:
+    def __init__(self, array: h5py.Dataset, where: str, watches: list[files.ChangeWatch]) -> None:
         self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
-        self._array, self._where = array, where
+        self._array, self._where, self._watches = array, where, watches
 
     def __getitem__(self, rows: slice | tuple[()]) -> NDArray[Any]:
         with files.reading(self._where, "an HDF5 array"):
-            return np.asarray(self._array[rows])
+            values = np.asarray(self._array[rows])
+        for watch in self._watches:
+            watch.check()
+        return values
 
 
 def _array_names(file: h5py.File, path: Path) -> list[str]:
@@ -102,6 +110,9 @@ def _array_names(file: h5py.File, path: Path) -> list[str]:
 
 def _numbered(value: h5py.Group, path: Path, fitter: Fitter) -> DataSource:
     samples, is_raw = sorted(value, key=int), "rawData" in value.attrs
+    if fitter.options.labels:
+        raise CalibError(f"{path} is in ONE's layout, which has no labels: give --labels a .npy file of them")
+    watch = files.ChangeWatch(path)
 
     def load(sample: str, where: str) -> Feed:
         with files.reading(where, "a sample of ONE's HDF5"):
@@ -111,14 +122,15 @@ def _numbered(value: h5py.Group, path: Path, fitter: Fitter) -> DataSource:
             stored = [group[str(position)] for position in range(len(group))]
             limits.check(where, sum(array.nbytes for array in stored), limits.SAMPLE_BYTES, "bytes")
             read = [np.asarray(array[()]) for array in stored]
+        watch.check()
         values: dict[str, Any] = {}
         for spec, array in zip(fitter.by_position(len(read), where), read, strict=True):
             values |= raw.unpack(array.tobytes(), [spec], fitter, where) if is_raw else {spec.name: array}
         return fitter.fit(values, where)
 
     def item(position: int) -> DataItem:
-        label = f"/value/{samples[position]}"
-        where = f"{path}, {label}"
-        return DataItem(label, where, partial(load, samples[position], where))
+        name = f"/value/{samples[position]}"
+        where = f"{path}, {name}"
+        return DataItem(name, where, partial(load, samples[position], where))
 
     return DataSource(item, len(samples))

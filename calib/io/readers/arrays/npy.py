@@ -22,7 +22,7 @@ SMALL_BYTES = 16 << 20
 _BLOCK_BYTES = 32 << 20
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     """What precedes an array's bytes."""
 
     shape: tuple[int, ...]
@@ -35,22 +35,32 @@ class Header(NamedTuple):
 
 
 class Rows:
-    """A C-order array in a file that it closes. Only the rows that are sliced are read, on any thread."""
+    """A C-order array in a file that it closes. Only the rows that are sliced are read, on any thread.
 
-    def __init__(self, file: IO[bytes], header: Header, where: str, in_order: bool = False) -> None:
+    `watch` is None for a private copy, which nothing else can change.
+    """
+
+    def __init__(
+        self, file: IO[bytes], header: NpyHeader, where: str, watch: files.ChangeWatch | None, in_order: bool = False
+    ) -> None:
         self.shape, self.dtype = header.shape, header.dtype
         self.in_order = in_order
         """Whether going back costs a pass over the file."""
         self._file, self._start, self._where, self._lock = file, file.tell(), where, threading.Lock()
+        self._watch = watch
         self._row_bytes = header.nbytes // header.shape[0]
         weakref.finalize(self, file.close)
 
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         start, stop, _ = rows.indices(self.shape[0])
         with files.reading(self._where, "a NumPy array"):
-            with self._lock:
-                self._file.seek(self._start + start * self._row_bytes)
-                content = self._file.read((stop - start) * self._row_bytes)
+            try:
+                with self._lock:
+                    self._file.seek(self._start + start * self._row_bytes)
+                    content = self._file.read((stop - start) * self._row_bytes)
+            finally:
+                if self._watch:
+                    self._watch.check()
             return np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
 
 
@@ -63,19 +73,20 @@ def read_array(path: Path) -> NDArray[Any]:
 
 def open_array(path: Path) -> NDArray[Any] | Rows:
     """One .npy file, to be sliced by rows."""
+    watch = files.ChangeWatch(path)
     with files.reading(path, "a .npy file"):
         with path.open("rb") as file:
             header, start = _header(file, path.stat().st_size, str(path)), file.tell()
             if header.nbytes <= SMALL_BYTES or not header.shape:
                 return _whole(file, header, str(path))
-        return _rows(_open_at(path, start), header, str(path))
+        return _rows(_open_at(path, start), header, str(path), watch)
 
 
 class Archive:
     """An .npz file. An array is touched only when asked for, so that labels may be of any kind."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._watch = path, files.ChangeWatch(path)
         with files.reading(path, "an .npz file"):
             self._zip = zipfile.ZipFile(path)
         members = self._zip.infolist()
@@ -102,14 +113,14 @@ class Archive:
                 with file:
                     return _whole(file, header, where)
             if member.compress_type != zipfile.ZIP_STORED and not shuffled and not header.fortran:
-                return Rows(file, header, where, in_order=True)
+                return Rows(file, header, where, self._watch, in_order=True)
             with file:
                 if member.compress_type == zipfile.ZIP_STORED:
-                    return _rows(_open_at(self._path, self._start(member) + file.tell()), header, where)
+                    return _rows(_open_at(self._path, self._start(member) + file.tell()), header, where, self._watch)
                 unpacked = _scratch()
                 shutil.copyfileobj(file, unpacked)
             unpacked.seek(0)
-            return _rows(unpacked, header, where)
+            return _rows(unpacked, header, where, None)
 
     def _start(self, member: zipfile.ZipInfo) -> int:
         # A member's data follows its local header: 26 bytes, two lengths, then the name and the extra field.
@@ -127,9 +138,9 @@ def _scratch() -> IO[bytes]:
     return tempfile.TemporaryFile(prefix="calib-")
 
 
-def _header(file: IO[bytes], size: int, where: str) -> Header:
+def _header(file: IO[bytes], size: int, where: str) -> NpyHeader:
     first = npy_format.read_magic(file) == (1, 0)
-    header = Header(*(npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0)(file))
+    header = NpyHeader(*(npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0)(file))
     if header.dtype.hasobject:
         raise CalibError(
             f"{where} holds pickled Python objects, which are never loaded. "
@@ -145,15 +156,15 @@ def _header(file: IO[bytes], size: int, where: str) -> Header:
     return header
 
 
-def _whole(file: IO[bytes], header: Header, where: str) -> NDArray[Any]:
+def _whole(file: IO[bytes], header: NpyHeader, where: str) -> NDArray[Any]:
     limits.check(where, header.nbytes, limits.SAMPLE_BYTES, "bytes")
     flat = np.frombuffer(file.read(header.nbytes), header.dtype)
     return flat.reshape(header.shape, order="F" if header.fortran else "C")
 
 
-def _rows(file: IO[bytes], header: Header, where: str) -> Rows:
+def _rows(file: IO[bytes], header: NpyHeader, where: str, watch: files.ChangeWatch | None) -> Rows:
     if not header.fortran:
-        return Rows(file, header, where)
+        return Rows(file, header, where, watch)
     # Each row is spread over the whole file, so they are gathered once, through a small window at a time.
     count, size, start = header.shape[0], header.dtype.itemsize, file.tell()
     limits.check(f"a row of {where}", header.nbytes // count, limits.SAMPLE_BYTES, "bytes")
@@ -168,4 +179,6 @@ def _rows(file: IO[bytes], header: Header, where: str) -> Rows:
                 block[column : column + columns] = window[:, row : row + rows]
             gathered.write(block.reshape(*header.shape[:0:-1], -1).T.tobytes())
     gathered.seek(0)
-    return Rows(gathered, header, where)
+    if watch:
+        watch.check()
+    return Rows(gathered, header, where, None)

@@ -1,7 +1,9 @@
 """Bare bytes, which take their type and shape from the model's inputs."""
 
 import math
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,42 @@ from calib.core.dataset import InputSpec
 from calib.core.errors import CalibError
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.images import pixels
+
+_SIGNATURES = {
+    rb"\x93NUMPY": ".npy",
+    rb"PK\x03\x04.\x00": ".npz",
+    rb"\x89HDF\r\n\x1a\n": ".h5",
+    rb"\x89PNG\r\n\x1a\n": ".png",
+    rb"\xff\xd8\xff.{3}(JFIF|Exif)": ".jpg",
+    rb"RIFF.{4}WAVE": ".wav",
+    rb"fLaC[\x00\x80]\x00\x00\x22": ".flac",
+}
+_START_BYTES = 4096
+_NUMBERS = re.compile(r"(#[^\n]*\n)*(?=[^0-9]*[0-9])([-+0-9.,;eE \t\r\n]|nan|inf)+", re.IGNORECASE)
+
+
+def refuse_other_formats(content: bytes, specs: Sequence[InputSpec], path: Path) -> None:
+    """Refuse a file that is only named as raw. Where an axis is open, any bytes would pass for numbers."""
+    if named := next((name for start, name in _SIGNATURES.items() if re.match(start, content, re.DOTALL)), None):
+        raise CalibError(f"{path} holds a {named} file, not raw bytes: end its name with {named}")
+    if _is_text(content[:_START_BYTES], any(spec.dtype.itemsize > 1 for spec in specs)):
+        raise CalibError(
+            f"{path} holds text, not raw bytes. Save it with numpy.save or ndarray.tofile, "
+            "or name it .csv if it is a table with a sample on each line"
+        )
+
+
+def _is_text(start: bytes, wide_values: bool) -> bool:
+    """Real values can look like a few characters by chance, and 8-bit pixels like any number of letters."""
+    utf16 = start[:2] in (b"\xff\xfe", b"\xfe\xff")
+    text = start.decode("utf-16" if utf16 else "utf-8-sig", "replace")
+    if len(start) == _START_BYTES:
+        text = text.rstrip("naifNAIF\ufffd")  # It may have been cut within a word or a character.
+    if not re.search(r"[\s,;]", text):
+        return False
+    is_plain = len(text) >= 32 and re.fullmatch(r"[ -~\t\r\n]*", text) is not None
+    is_long = len(text) >= 32 or (len(text) >= 4 and text.endswith("\n"))
+    return (wide_values and is_plain) or (is_long and _NUMBERS.fullmatch(text) is not None)
 
 
 def unpack(

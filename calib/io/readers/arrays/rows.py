@@ -1,16 +1,18 @@
 """Arrays that hold a whole dataset, split along their first axis."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from calib.core.conform import as_array, fitted_shape
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
-from calib.io.readers import limits
+from calib.io.readers import files, labels, limits
 from calib.io.readers.arrays import npy
 from calib.io.readers.fitting import Fitter
 from calib.io.readers.source import DataItem, DataSource
@@ -24,24 +26,40 @@ def read_npy(path: Path, fitter: Fitter) -> DataSource:
 def read_npz(path: Path, fitter: Fitter) -> DataSource:
     """Arrays named after the inputs."""
     with closing(npy.Archive(path)) as archive:
-        names = fitter.match(list(archive.members), str(path))
-        arrays = {name: archive.open(member, fitter.options.shuffle) for name, member in names.items()}
-    return split(arrays, str(path), fitter)
+        return from_named(
+            list(archive.members), lambda key: archive.open(key, fitter.options.shuffle), str(path), fitter
+        )
 
 
 def read_memory(data: Any, fitter: Fitter) -> DataSource:
     """An array, or a mapping of arrays, that the caller holds."""
-    where = "the data"
+    where, label = "the data", fitter.options.labels
     if isinstance(data, Mapping):
-        values = {name: data[key] for name, key in fitter.match(list(data), where).items()}
+        keys = fitter.match(labels.set_aside(list(data), fitter.options, where), where)
+        values = {name: data[key] for name, key in keys.items()}
+    elif label:
+        raise CalibError(f"--labels names {label!r}, but the data is one array: give a dict of arrays")
     else:
         values = {fitter.sole(where).name: data}
     arrays = {spec.name: as_array(values[spec.name], spec, where) for spec in fitter.specs if spec.name in values}
-    return split(arrays, where, fitter)
+    with files.reading(f"{where}, array {label!r}", "an array of labels"):
+        truth = np.asarray(data[label]) if label else None
+    return split(arrays, where, fitter, truth)
 
 
-def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> DataSource:
-    """An item for each row of some arrays, which are named after inputs and need only a shape, a type and slicing."""
+def from_named(names: Sequence[str], open_array: Callable[[str], Any], where: str, fitter: Fitter) -> DataSource:
+    """The rows of a file of named arrays. Only those of the inputs and the labels are opened."""
+    label = fitter.options.labels
+    keys = fitter.match(labels.set_aside(names, fitter.options, where), where)
+    arrays = {name: open_array(key) for name, key in keys.items()}
+    return split(arrays, where, fitter, open_array(label) if label else None)
+
+
+def split(arrays: Mapping[str, Any], where: str, fitter: Fitter, truth: Any = None) -> DataSource:
+    """An item for each row of some arrays, which are named after inputs and need only a shape, a type and slicing.
+
+    `truth` is such an array of labels.
+    """
     shared, sliced = {}, []
     for spec in fitter.specs:
         if spec.name not in arrays:
@@ -62,6 +80,8 @@ def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> DataSource:
         raise CalibError(f"the arrays of {where} must have a row for each sample, but {lengths}")
     count = max(counts.values(), default=1)
     limits.check(where, count, limits.ITEMS, "rows")
+    if truth is not None and truth.shape[:1] != (count,):
+        raise CalibError(f"{where} has {count:,} samples, but its labels have the shape {list(truth.shape)}")
 
     def read(row: int) -> dict[str, Any]:
         values = shared.copy()
@@ -75,9 +95,15 @@ def split(arrays: Mapping[str, Any], where: str, fitter: Fitter) -> DataSource:
 
     def item(row: int) -> DataItem:
         place = f"{where}, row {row}"
-        return DataItem(
-            f"row {row}", place, partial(fitter.fit, read(row), place) if eager else partial(load, row, place)
-        )
+        loader = partial(fitter.fit, read(row), place) if eager else partial(load, row, place)
+        if truth is None:
+            return DataItem(f"row {row}", place, loader)
+        label = truth[row : row + 1][0]
+        if not any(stacked for *_, stacked in sliced):
+            return DataItem(f"row {row}", place, loader, (labels.as_label(label, place),))
+        # Each row is a batch, whose size decides how its labels are split.
+        feed = loader()
+        return DataItem(f"row {row}", place, feed.copy, labels.per_row(label, feed, fitter, place))
 
     # Threads load out of order, which a compressed stream cannot serve.
     eager = any(isinstance(array, npy.Rows) and array.in_order for array in arrays.values())

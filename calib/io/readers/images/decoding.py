@@ -1,5 +1,7 @@
 """Decode an image, and bring it to the model's size, channels and normalization."""
 
+import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,7 +35,7 @@ _CHOICES = """
   --scale 1                                                          0 to 255, if the model normalizes them itself"""
 
 
-class Decoder:
+class ImageDecoder:
     """Checks the options against the model once, then loads images on any thread."""
 
     def __init__(self, fitter: Fitter) -> None:
@@ -41,16 +43,16 @@ class Decoder:
             from PIL import Image
         Image.init()
         self._formats = [name for name in _FORMATS if name in Image.OPEN]
-        self._options, self.files = processors.applied(fitter.options)
+        self.options, self.files = processors.applied(fitter.options)
         self._spec = fitter.sole("an image")
         spec = next(spec for spec in fitter.model_specs if spec.name == self._spec.name)
-        self._layout, self._channels, self._sides = _form(spec, self._options.layout)
-        if is_float(spec.dtype) and not pixels.normalizes(self._options):
+        self._layout, self._channels, self._sides = _form(spec, self.options.layout)
+        if is_float(spec.dtype) and not pixels.normalizes(self.options):
             raise CalibError(
                 f"the input {describe(spec)} takes floats, and images do not say how their pixels were normalized "
                 f"in training. Give what the model expects; the usual choices are:{_CHOICES}"
             )
-        if self._options.letterbox and self._options.crop:
+        if self.options.letterbox and self.options.crop:
             raise CalibError("--letterbox keeps the whole image, so it cannot be used with a crop")
 
     def load(self, path: Path) -> Feed:
@@ -58,7 +60,7 @@ class Decoder:
         array = self._framed(self._decode(path), path)
         array = array.reshape(*array.shape[:2], -1)
         array, axis = (array, -1) if self._layout == "nhwc" else (array.transpose(2, 0, 1), -3)
-        array = pixels.normalize(array, axis, self._options, str(path))
+        array = pixels.normalize(array, axis, self.options, str(path))
         rank = len(self._spec.shape or range(4))
         return conform({self._spec.name: array[(None,) * (rank - 3)]}, [self._spec], str(path))
 
@@ -74,10 +76,14 @@ class Decoder:
             except UnidentifiedImageError as error:
                 raise ValueError("its format is not known") from error
             limits.check(str(path), image.width * image.height, limits.PIXELS, "pixels")
+            # Pillow says only here, before loading, that it will drop the low bytes of colour.
+            is_deep = any(re.search(r";16|\b65535\b", str(tile[3])) for tile in getattr(image, "tile", ()))
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode[0] in "IF":
-                image = Image.fromarray(_eight_bits(image, path))
+                image = Image.fromarray(_eight_bits(image, path, self.options.bit_depth))
+            elif is_deep:
+                _check_deep_colour(image, path, self.options.bit_depth)
             if image.has_transparency_data:
                 image = image.convert("RGBA")
                 if self._channels != 4:
@@ -88,7 +94,7 @@ class Decoder:
     def _framed(self, image: "Image", path: Path) -> NDArray[np.uint8]:
         from PIL import Image
 
-        options = self._options
+        options = self.options
         (height, width), frame = geometry.sizes((image.height, image.width), self._sides, options)
         if any(fixed not in (None, side) for fixed, side in zip(self._sides, frame, strict=True)):
             wanted = "x".join(str(fixed or side) for fixed, side in zip(self._sides, frame, strict=True))
@@ -98,7 +104,8 @@ class Decoder:
             )
         limits.check(f"{path}, once resized,", max(height * width, frame[0] * frame[1]), limits.PIXELS, "pixels")
         image = image.resize((width, height), INTERPOLATIONS.index(options.interpolation or "bilinear"))
-        top, left = (height - frame[0]) // 2, (width - frame[1]) // 2
+        offset = round if options.round_crop else math.floor
+        top, left = offset((height - frame[0]) / 2), offset((width - frame[1]) / 2)
         if options.letterbox:
             boxed = Image.new("L", frame[::-1], _LETTERBOX_GREY).convert(image.mode)
             boxed.paste(image, ((frame[1] - width) // 2, (frame[0] - height) // 2))
@@ -121,13 +128,31 @@ def _form(spec: InputSpec, given: str | None) -> tuple[str, int, geometry.Sides]
     raise CalibError(f"the data is images, but the input {describe(spec)} is no image of 1, 3 or 4 channels")
 
 
-def _eight_bits(image: "Image", path: Path) -> NDArray[np.uint8]:
-    """The high bytes of grey, which is what Pillow keeps of 16-bit colour. It would clip grey at 255."""
+def _eight_bits(image: "Image", path: Path, depth: int | None) -> NDArray[np.uint8]:
+    """The top 8 of the `depth` bits that 16-bit grey uses. Pillow would clip it at 255."""
     wide = np.asarray(image)
     # Pillow widens a 16-bit PGM to 32 bits.
     if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
         raise CalibError(f"{path} has {wide.dtype.name} pixels, whose full scale is not known: save them as .npy")
-    grey: NDArray[np.uint8] = (wide >> 8).astype(np.uint8)
+    top = int(wide.max())
+    if depth is None and 0 < top < 256:
+        raise CalibError(
+            f"{path} has 16-bit pixels, but none above {top}, so it would be black. "
+            "Give --bit-depth 8 if 255 is white, or --bit-depth 16 if the picture is that dark"
+        )
+    if depth and top >> depth:
+        raise CalibError(f"{path} has a pixel of {top:,}, which is too large for --bit-depth {depth}")
+    grey: NDArray[np.uint8] = (wide >> ((depth or 16) - 8)).astype(np.uint8)
     if "transparency" in image.info:
         return np.dstack([grey, (wide != image.info["transparency"]) * np.uint8(255)])
     return grey
+
+
+def _check_deep_colour(image: "Image", path: Path, depth: int | None) -> None:
+    """Of 16-bit colour, Pillow gives only the high bytes, which are right only if all 16 bits are used."""
+    # Some formats round where others cut, so a value under 256 may come as 1.
+    if depth != 16 and (depth or np.asarray(image.convert("RGB")).max() <= 1):
+        raise CalibError(
+            f"{path} has 16-bit colour, of which only the top 8 bits can be read, and it does not seem to use them. "
+            "Save it with 8 bits, or give --bit-depth 16 if the picture is that dark"
+        )

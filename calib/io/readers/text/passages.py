@@ -1,121 +1,153 @@
-"""Text: the lines of a file, a field of JSON Lines, or strings from Python."""
+"""Find the texts in lines, JSON records, tables and Python's iterables."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from calib.core.conform import listing
-from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.io.readers import files, limits
-from calib.io.readers.fitting import Fitter
-from calib.io.readers.options import TEXT
-from calib.io.readers.source import DataItem, DataSource
-from calib.io.readers.text import tokens
+from calib.core.labels import Label
+from calib.io.readers import files, labels
+from calib.io.readers.options import DataOptions
+from calib.io.readers.tables import opening
+from calib.io.readers.tables.table import DataTable
+from calib.io.readers.text import chat
 
-JSON_LINES = frozenset({".jsonl", ".ndjson", ".json"})
-SUFFIXES = JSON_LINES | {".txt"}
+PLAIN = files.or_gzipped(".txt")
+JSON_LINES = files.or_gzipped(".jsonl", ".ndjson", ".json")
+SUFFIXES = PLAIN | JSON_LINES
+_USUAL_FIELDS = ("text", "messages", "conversations", "conversation")
 
-Entry = tuple[str, str, Any]
-"""A label, a place for errors, and a text or a record that holds one."""
-
-
-def is_wanted(fitter: Fitter) -> bool:
-    """Whether there is a tokenizer, or the model takes strings itself."""
-    return fitter.options.tokenizer is not None or [spec.dtype.kind for spec in fitter.required] == ["O"]
+Content = tuple[str, ...] | chat.Conversation
+"""One text, a pair of texts, or a chat."""
 
 
-def read(path: Path, fitter: Fitter) -> DataSource:
-    """A sample for each line that has text."""
-    return read_files([path], lambda _: "", fitter)
+class Passage(NamedTuple):
+    """What one sample is made from."""
+
+    name: str
+    where: str
+    content: Content
+    labels: tuple[Label] | None = None
 
 
-def read_files(paths: Sequence[Path], label: Callable[[Path], str], fitter: Fitter) -> DataSource:
-    """The lines of several files, one after another."""
-    if not is_wanted(fitter):
-        raise CalibError(f"{paths[0]} is read as text, which needs the model's --tokenizer")
+def in_file(path: Path, name: str, options: DataOptions) -> Iterator[Passage]:
+    """The passages of a file, without those that are blank. `name` starts each one's name."""
+    files.check(path)
+    suffix = files.suffix(path)
+    if suffix in opening.SUFFIXES:
+        found = _in_table(opening.open_table(path, options), options)
+    elif suffix in JSON_LINES:
+        found = _in_records(((place, f"{path}, {place}", record) for place, record in _json_records(path)), options)
+    else:
+        refuse_fields(path, options)
+        found = (Passage(f"line {at}", f"{path}, line {at}", (line,)) for at, line in files.lines(path))
+    return (passage._replace(name=f"{name} {passage.name}".lstrip()) for passage in found)
 
-    def entries() -> Iterator[Entry]:
-        for path in paths:
-            yield from _entries(path, files.label(label(path)), fitter.options.field)
 
-    # Counting is a pass without the tokenizer, which also finds a bad line before the run starts.
-    count = sum(1 for _ in islice(_texts(entries(), fitter.options.field), fitter.options.limit))
-    return _source(entries(), count, paths, fitter)
-
-
-def read_strings(data: Iterable[Any], fitter: Fitter) -> DataSource:
-    """Strings, pairs of them or records."""
+def in_python(data: Iterable[Any], options: DataOptions) -> Iterator[Passage]:
+    """The passages of strings, pairs of them, chats or records."""
     if isinstance(data, Mapping) or hasattr(data, "columns"):
         raise CalibError(f"with a tokenizer the data is a list of texts, not a {type(data).__name__}: pass one column")
-    return _source(((f"item {at}", f"sample {at}", each) for at, each in enumerate(data)), None, [], fitter)
+    return _in_records(((f"item {at}", f"sample {at}", each) for at, each in enumerate(data)), options)
 
 
-def _source(entries: Iterator[Entry], count: int | None, paths: Sequence[Path], fitter: Fitter) -> DataSource:
-    options = fitter.options
-    options.only(TEXT | {"pattern"} if options.tokenizer else {"field", "pattern"}, "text")
-    encoder = tokens.Encoder(options.tokenizer, fitter) if options.tokenizer else None
-
-    def as_strings(texts: tuple[str, ...], where: str) -> Feed:
-        return fitter.fit_item(np.array(texts, object), where)
-
-    load = encoder.load if encoder else as_strings
-    items = (
-        DataItem(label, where, partial(load, texts, where)) for label, where, texts in _texts(entries, options.field)
-    )
-    return (
-        DataSource(items, count, [*paths, *encoder.files], encoder.fill) if encoder else DataSource(items, count, paths)
-    )
+def is_text(item: Any) -> bool:
+    """Whether an item from Python holds text, and no array."""
+    parts = list(item.values()) if isinstance(item, dict) else item if isinstance(item, tuple) else [item]
+    has_text = any(isinstance(part, str) or chat.is_conversation(part) for part in parts)
+    return has_text and not any(hasattr(part, "shape") for part in parts)
 
 
-def _entries(path: Path, name: str, field: str | None) -> Iterator[Entry]:
-    records = path.suffix.lower() in JSON_LINES
-    if field and not records:
-        raise CalibError(f"--field applies to .jsonl files, and {path} is read as plain lines")
-    files.check(path)
-    with files.reading(path, "UTF-8 text"), path.open(encoding="utf-8-sig") as file:
-        is_list = records and file.read(1024).lstrip().startswith("[")
-    if is_list:
-        for number, record in enumerate(files.parse_json(files.content(path, limits.JSON_BYTES), path)):
-            yield f"{name} record {number}".lstrip(), f"{path}, record {number}", record
+def refuse_fields(path: Path, options: DataOptions) -> None:
+    """Refuse the options that name a field, for a file of plain text."""
+    if options.field or options.labels:
+        flag = "--field" if options.field else "--labels"
+        raise CalibError(f"{flag} applies to .jsonl files and tables, and {path} is read as plain text")
+
+
+def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """A record on each line, or all in one list."""
+    with files.open_text(path) as file:
+        is_list = file.read(1024).lstrip().startswith("[")
+    if is_list and not _starts_with_chat(path):
+        yield from ((f"record {at}", record) for at, record in enumerate(files.whole_json(path)))
         return
     for number, line in files.lines(path):
-        where = f"{path}, line {number}"
-        value = files.parse_json(line, where, "one whole JSON record") if records else line
-        yield f"{name} line {number}".lstrip(), where, value
+        yield f"line {number}", files.parse_json(line, f"{path}, line {number}", "one whole JSON record")
 
 
-def _texts(entries: Iterator[Entry], field: str | None) -> Iterator[Entry]:
-    """The entries that are not blank, each with a tuple of one text or two."""
-    for label, where, record in entries:
+def _starts_with_chat(path: Path) -> bool:
+    """Whether the first line is a list of messages, which is one record and not the list of them all."""
+    try:
+        return chat.is_conversation(files.parse_json(next(files.lines(path))[1], path))
+    except CalibError:
+        return False
+
+
+def _in_records(records: Iterator[tuple[str, str, Any]], options: DataOptions) -> Iterator[Passage]:
+    field = options.field
+    for name, where, record in records:
+        label = None
         if isinstance(record, dict):
+            if options.labels:
+                label = _field(record, options.labels, where, "--labels")
+                record = {key: value for key, value in record.items() if key != options.labels}
             field = field or _only_field(record, where)
-            texts = [_field(record, name.strip(), where) for name in ([field] if field in record else field.split(","))]
+            keys = [field] if field in record else field.split(",")
+            parts, subject = [_field(record, key.strip(), where) for key in keys], f"{where}: the field {field!r}"
         else:
-            texts = list(record) if isinstance(record, tuple) else [record]
-        if not 1 <= len(texts) <= 2:
-            raise CalibError(f"{where} gives {len(texts)} texts, but a sample is one text or a pair")
-        for text in texts:
-            if not isinstance(text, str):
-                subject = f"{where}: the field {field!r}" if isinstance(record, dict) else where
-                raise CalibError(f"{subject} is {'null' if text is None else f'a {type(text).__name__}'}, not text")
-        if any(map(str.strip, texts)):
-            yield label, where, tuple(texts)
+            if options.labels:
+                record, label = labels.split_item(record, options, where)
+            parts, subject = list(record) if isinstance(record, tuple) else [record], where
+        if content := _content(parts, where, subject):
+            yield Passage(name, where, content, (labels.as_label(label, where),) if options.labels else None)
+
+
+def _in_table(table: DataTable, options: DataOptions) -> Iterator[Passage]:
+    label = [table.find(options.labels, "--labels")] if options.labels else []
+    columns = table.fields(options.field) if options.field else [_only_column(table, label)]
+    if label and label[0] in columns:
+        raise CalibError(f"--field and --labels both name the column {table.names[label[0]]!r}")
+    title = ",".join(table.names[column] for column in columns)
+    for place, cells in table.rows(columns + label):
+        where = f"{table.path}, {place}"
+        # An empty cell is null in Parquet.
+        parts = ["" if cell is None else cell for cell in cells[: len(columns)]]
+        if content := _content(parts, where, f"{where}: the column {title!r}"):
+            yield Passage(place, where, content, table.label(cells[-1], label[0], where) if label else None)
+
+
+def _content(parts: list[Any], where: str, subject: str) -> Content | None:
+    """None if it is blank."""
+    if len(parts) == 1 and chat.is_conversation(parts[0]):
+        return chat.conversation(parts[0])
+    if not 1 <= len(parts) <= 2:
+        raise CalibError(f"{where} gives {len(parts)} texts, but a sample is one text or a pair")
+    for part in parts:
+        if not isinstance(part, str):
+            raise CalibError(f"{subject} is {'null' if part is None else f'a {type(part).__name__}'}, not text")
+    return tuple(parts) if any(map(str.strip, parts)) else None
 
 
 def _only_field(record: dict[str, Any], where: str) -> str:
     # Beside nested or missing text, the only string is likely an id.
     names = [name for name, value in record.items() if not isinstance(value, int | float)]
-    if "text" not in record and len(names) != 1:
+    usual = [name for name in _USUAL_FIELDS if name in record]
+    if not usual and len(names) != 1:
         raise CalibError(f"{where} has the fields {listing(list(record))}: name the one with the text with --field")
-    return "text" if "text" in record else names[0]
+    return (usual or names)[0]
 
 
-def _field(record: Any, name: str, where: str) -> Any:
+def _only_column(table: DataTable, label: list[int]) -> int:
+    usual = [column for name in _USUAL_FIELDS for column in table.named(name) if column not in label]
+    words = [at for at, name in enumerate(table.names) if name and at not in table.numeric and at not in label]
+    if not usual and len(words) != 1:
+        raise CalibError(f"{table.path} has {table.listing()}: name the one with the text with --field")
+    return (usual or words)[0]
+
+
+def _field(record: Any, name: str, where: str, flag: str = "--field") -> Any:
     """Dots lead into objects and lists, unless the field's own name has them."""
     for key in [name] if name in record else name.split("."):
         if isinstance(record, list) and key.isdecimal() and int(key) < len(record):
@@ -124,5 +156,5 @@ def _field(record: Any, name: str, where: str) -> Any:
             record = record[key]
         else:
             held = f"; it has {listing(list(record))}" if isinstance(record, dict) else ""
-            raise CalibError(f"{where} has no field {name!r}{held}. Name the one with the text with --field")
+            raise CalibError(f"{where} has no field {name!r}{held}. Name the right one with {flag}")
     return record

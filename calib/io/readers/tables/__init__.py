@@ -1,0 +1,1 @@
+"""CSV, TSV and Parquet files, of text or of numbers."""
