@@ -107,3 +107,11 @@ def test_a_tokenizer_is_found_by_its_hash(place, tmp_path):
     for each in (data, tmp_path / "data/a.txt"):
         (feed,) = samples(each, IDS, **inherit_options(kept, each, {}, near).options)
         assert feed["x"].tolist() == [[1, 4, 5, 2]]
+
+
+def test_the_features_of_a_table_are_found_again_by_name(tmp_path):
+    (tmp_path / "train.csv").write_text("a,b,y\n1,2,0\n")
+    (tmp_path / "test.csv").write_text("y,B,id,a\n1,4,9,3\n")
+    specs = [spec("x", F, "N", 2)]
+    options = inherit_options(recorded(tmp_path / "train.csv", specs, labels="y"), tmp_path / "test.csv", {}).options
+    assert samples(tmp_path / "test.csv", specs, **options)[0]["x"].tolist() == [[3, 4]]

@@ -60,7 +60,7 @@ def test_other_containers(tmp_path, write):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(BODY.encode()))
     (tmp_path / "parts").mkdir()
     frame[:2].to_parquet(tmp_path / "parts/0.parquet")
-    frame[2:].to_csv(tmp_path / "parts/1.tsv", sep="\t")
+    frame[2:][["b", "a"]].to_csv(tmp_path / "parts/1.tsv", sep="\t")
     for name in ("a.parquet", "lists.parquet", "a.csv.gz", "parts"):
         for order in ({}, {"shuffle": True, "limit": 2}, {"batch_size": 2}):
             same(samples(tmp_path / name, ONE, **order), samples(X, ONE, **order))
@@ -92,6 +92,7 @@ def test_a_flat_picture_must_be_normalized(write):
         ("a,b\n1,2\n3,\n4,5\n", ("line 3", "'b' is empty")),
         ("a,b\n1,2\n3,#DIV/0!\n4,5\n6,7\n", ("line 3", "#DIV/0!")),
         ("1,2\nn/a,n/a\n4,5\n6,7\n", ("line 2", "n/a")),
+        ("n/a,n/a\n4,5\n6,7\n", ("line 1", "n/a")),
         ("a,b\n1,2\n3\n4,5\n", ("line 3", "1 cell")),
         ("a,b\n1,2\n3,4,5\n6,7\n", ("line 3", "3 cell")),
         ("a,b\nkg,m\n1,2\n3,4\n", ("line 2", "units")),

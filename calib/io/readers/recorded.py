@@ -120,7 +120,7 @@ def _flag(name: str, value: Any) -> str:
     elif isinstance(value, float):
         text = f"1/{1 / value:g}" if value < 1 else f"{value:g}"
     else:
-        text = shlex.quote(str(value))
+        text = shlex.quote(value[:200] + "..." if isinstance(value, str) and len(value) > 200 else str(value))
     return f"{flag(name)} {text}"
 
 

@@ -61,7 +61,7 @@ def windows(path: Path, rate: int, size: int, overlap: int) -> Iterator[Wave]:
 
 def _blocks(path: Path, rate: int) -> Iterator[Wave]:
     with needs_extra("audio"):
-        import soxr
+        import soxr  # type: ignore[import-untyped]
     with _opened(path) as sound:
         watch = files.ChangeWatch(path)
         resampler = soxr.ResampleStream(sound.samplerate, rate, 1) if sound.samplerate != rate else None
@@ -76,7 +76,7 @@ def _blocks(path: Path, rate: int) -> Iterator[Wave]:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     with needs_extra("audio"):
-        import soundfile
+        import soundfile  # type: ignore[import-untyped]
     files.check(path)
     with files.reading(path, "WAV, FLAC, OGG or MP3 sound"), soundfile.SoundFile(path) as sound:
         # libsndfile reads what is left of a file that was cut off, and says so in its log alone.

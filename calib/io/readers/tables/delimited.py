@@ -22,6 +22,8 @@ _TITLE_ROWS = 30
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _BOOLEANS = {"true": 1, "false": 0}
+_MISSING = re.compile(r"n/?a|null|none|\?|#(n/a|\S+[!?])", re.IGNORECASE)
+"""What programs and spreadsheets write in place of a number."""
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -50,6 +52,7 @@ class DelimitedTable(DataTable):
         header = self._find_header(head)
         self._first_line = header.line + 1 if header else self._first_line_without_header(head)
         body = [row for row in full if row.line >= self._first_line]
+        self.has_header = header is not None
         if header:
             self.names = header.cells + [""] * (self._width - len(header.cells))
             self._refuse_second_header(header, body)
@@ -135,7 +138,8 @@ class DelimitedTable(DataTable):
         return (self._wanted or {"text"}) <= {cell.strip('"').casefold() for cell in row.cells}
 
     def _is_data(self, row: CsvRow) -> bool:
-        return len(row.cells) == self._width and any(_is_number(row.cells[column]) for column in self.numeric)
+        cells = [row.cells[column] for column in self.numeric] if len(row.cells) == self._width else []
+        return any(map(_is_number, cells)) or (bool(cells) and all(map(_MISSING.fullmatch, cells)))
 
     def _find_header(self, head: list[CsvRow]) -> CsvRow | None:
         """The row that has the wanted names, or else that which has words above the first numbers."""

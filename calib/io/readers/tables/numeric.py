@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -28,12 +29,15 @@ def read(path: Path, fitter: Fitter) -> DataSource:
 
 def read_files(paths: Sequence[Path], names: Sequence[str], fitter: Fitter) -> DataSource:
     """The rows of several tables, one after another."""
+    resolved = _named_features(open_table(paths[0], fitter.options), fitter)
+    if resolved:
+        fitter = Fitter(fitter.model_specs, replace(fitter.options, field=resolved["field"]))
     options = fitter.options
 
     def items() -> Iterator[DataItem]:
         for path, name in zip(paths, names, strict=True):
             table = open_table(path, options)
-            label = [table.find(options.labels, "--labels")] if options.labels else []
+            label = table.label_column(options.labels)
             inputs = _columns(table, label, fitter)
             used = [column for _, columns in inputs for column in columns] + label
             for place, cells in table.rows(used):
@@ -45,7 +49,18 @@ def read_files(paths: Sequence[Path], names: Sequence[str], fitter: Fitter) -> D
 
     # Counting is a pass that converts nothing, and also finds a broken row before the run starts.
     count = sum(1 for _ in islice(items(), options.limit))
-    return DataSource(items(), count, paths, kind="table")
+    return DataSource(items(), count, paths, kind="table", resolved=resolved)
+
+
+def _named_features(table: DataTable, fitter: Fitter) -> dict[str, str]:
+    """The --field for the columns that the first table gives, so that any later table may have them in another order."""
+    options = fitter.options
+    if options.field or options.rename or len(fitter.required) > 1 or not table.has_header:
+        return {}
+    (_, columns), *optional = _columns(table, table.label_column(options.labels), fitter)
+    names = [table.names[column] for column in columns]
+    is_plain = all("," not in name and len(table.named(name)) == 1 for name in names)
+    return {"field": ",".join(names)} if is_plain and names and not optional else {}
 
 
 def _columns(table: DataTable, label: list[int], fitter: Fitter) -> Columns:
@@ -53,9 +68,7 @@ def _columns(table: DataTable, label: list[int], fitter: Fitter) -> Columns:
     where, field = str(table.path), fitter.options.field
     others = [column for column, name in enumerate(table.names) if name and column not in label]
     if field:
-        chosen = table.fields(field)
-        if label and label[0] in chosen:
-            raise CalibError(f"--field and --labels both name the column {table.names[label[0]]!r}")
+        chosen = table.fields(field, label)
         if len(fitter.required) == 1:
             return [(fitter.required[0], chosen)]
         return [(spec, [at]) for spec, at in zip(fitter.by_position(len(chosen), where), chosen, strict=True)]

@@ -18,7 +18,7 @@ class ParquetTable(DataTable):
 
     def __init__(self, path: Path) -> None:
         with needs_extra("parquet"):
-            from pyarrow import parquet, types
+            from pyarrow import parquet, types  # type: ignore[import-untyped]
         self.path, self._watch = path, files.ChangeWatch(path)
         with files.reading(path, "a Parquet file"):
             self._file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ class DataTable(ABC):
     """Of each column. Without a header they are "1", "2" and so on; a column with no use has ""."""
     numeric: set[int]
     """The columns that hold numbers, going by the first rows or the declared types."""
+    has_header = True
     has_lists = False
     """Whether a cell can hold a whole array."""
 
@@ -37,8 +39,15 @@ class DataTable(ABC):
 
     def named(self, name: str) -> list[int]:
         """The columns of this name. Case matters only if it tells columns apart."""
-        exact = [at for at, each in enumerate(self.names) if each == name]
-        return exact or [at for at, each in enumerate(self.names) if each.casefold() == name.casefold()]
+        alike = self._by_folded_name.get(name.casefold(), [])
+        return [column for column in alike if self.names[column] == name] or alike
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, list[int]]:
+        columns: dict[str, list[int]] = {}
+        for column, name in enumerate(self.names):
+            columns.setdefault(name.casefold(), []).append(column)
+        return columns
 
     def find(self, name: str, flag: str) -> int:
         """The column that a flag gives by its name, or by its number from 1."""
@@ -49,9 +58,17 @@ class DataTable(ABC):
             raise CalibError(f"{flag} names the column {name!r}, but {self.path} has {self.listing()}")
         return found[0] if found else int(name) - 1
 
-    def fields(self, field: str) -> list[int]:
+    def label_column(self, name: str | None) -> list[int]:
+        """The column of --labels, if that was given."""
+        return [self.find(name, "--labels")] if name else []
+
+    def fields(self, field: str, label: list[int]) -> list[int]:
         """The columns of --field, which are parted by commas unless one column has that whole name."""
-        return [self.find(name.strip(), "--field") for name in ([field] if self.named(field) else field.split(","))]
+        names = [field] if self.named(field) else field.split(",")
+        columns = [self.find(name.strip(), "--field") for name in names]
+        if label and label[0] in columns:
+            raise CalibError(f"--field and --labels both name the column {self.names[label[0]]!r}")
+        return columns
 
     def listing(self) -> str:
         """The columns, for a message."""

@@ -105,10 +105,8 @@ def _in_records(records: Iterator[tuple[str, str, Any]], options: DataOptions) -
 
 
 def _in_table(table: DataTable, options: DataOptions) -> Iterator[Passage]:
-    label = [table.find(options.labels, "--labels")] if options.labels else []
-    columns = table.fields(options.field) if options.field else [_only_column(table, label)]
-    if label and label[0] in columns:
-        raise CalibError(f"--field and --labels both name the column {table.names[label[0]]!r}")
+    label = table.label_column(options.labels)
+    columns = table.fields(options.field, label) if options.field else [_only_column(table, label)]
     title = ",".join(table.names[column] for column in columns)
     for place, cells in table.rows(columns + label):
         where = f"{table.path}, {place}"
