@@ -53,7 +53,7 @@ def read_files(paths: Sequence[Path], names: Sequence[str], fitter: Fitter) -> D
 
 
 def _named_features(table: DataTable, fitter: Fitter) -> dict[str, str]:
-    """The --field for the columns that the first table gives, so that any later table may have them in another order."""
+    """The --field for the columns that the first table gives, so that a later table may have them in another order."""
     options = fitter.options
     if options.field or options.rename or len(fitter.required) > 1 or not table.has_header:
         return {}
