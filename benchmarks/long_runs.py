@@ -20,7 +20,7 @@ def _checkpoint_seconds(name: str, folder: Path) -> float:
     """The processor time of one snapshot of the totals and of writing it."""
     from calib.api import opening
     from calib.api.data import open_dataset
-    from calib.exec.run import workers
+    from calib.exec.stats import workers
     from calib.io.checkpoint import Checkpoint, Progress
     from calib.runs.journal import Journal
 

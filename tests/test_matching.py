@@ -12,7 +12,8 @@ import quantizer
 from cases import F, W, build, rand
 
 import calib
-from calib.exec.match import matching, probe
+from calib.exec.match import matching
+from calib.exec.stats import probe
 
 
 def network(**changes):

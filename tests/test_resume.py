@@ -17,7 +17,7 @@ from cases import build, chain
 from runs import CARRY, assert_same_dump, attention, left_in, recurrent, samples, sequences, wait_until
 
 import calib
-from calib.exec.run import workers
+from calib.exec.stats import workers
 from calib.exec.stats.tally import Tally
 from calib.io import dumpfile
 from calib.io.checkpoint import Checkpoint, Progress

@@ -19,7 +19,7 @@ from calib.core.arguments import public
 from calib.core.errors import CalibError
 from calib.exec.graph import indexing
 from calib.exec.graph.load import load
-from calib.exec.plan.cache import Options, Plan
+from calib.exec.run.execution_plan import ExecutionPlan, PlanOptions
 from calib.exec.run.executor import memory_bytes
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.runtime import Runtime, configure
@@ -70,7 +70,7 @@ def compare(
     on_cpu = replace(runtime, providers=Runtime().providers)
     budget = memory_bytes(settings.memory)
     models = [load(model_in(opening.model_path(source))) for source in (model, quantized)]
-    plan = Plan(models[:1], Options(on_cpu, minmax_only=True, memory=budget, shortcuts=False))
+    plan = ExecutionPlan(models[:1], PlanOptions(on_cpu, minmax_only=True, memory=budget, shortcuts=False))
     reference, candidate = plan.analyses[0].index, indexing.index(models[1])
 
     specs = Interface(reference, candidate).narrowed(plan.inputs(0))

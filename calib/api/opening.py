@@ -22,9 +22,9 @@ from calib.core.hook import Hook
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
 from calib.exec.graph.load import save
-from calib.exec.match import probe
 from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.runtime import Provider
+from calib.exec.stats import probe
 from calib.io import package
 
 PathLike = str | os.PathLike[str]

@@ -15,7 +15,7 @@ from calib.core.errors import CalibError
 from calib.core.ranges import methods
 from calib.core.wiring import Wiring
 from calib.exec.match import matching
-from calib.exec.plan.cache import Plan
+from calib.exec.run.execution_plan import ExecutionPlan
 from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.runtime import Provider
@@ -123,7 +123,7 @@ def _check_search(searching: bool, min_sqnr: float | None, metric: object, data_
         raise CalibError(f"the metric must be a function of the float and the quantized outputs, not {metric!r}")
 
 
-def _state(plan: Plan, dump: Dump, settings: Settings) -> State:
+def _state(plan: ExecutionPlan, dump: Dump, settings: Settings) -> State:
     """What the user gave, and otherwise what the recording had."""
     specs, outputs = plan.inputs(0), plan.outputs(0)
     names = {spec.name for spec in specs}

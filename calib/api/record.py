@@ -14,7 +14,7 @@ from calib.core.arguments import public
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
-from calib.exec.run import workers as threads
+from calib.exec.stats import workers as threads
 from calib.io import dumpfile, locking, outputs
 from calib.io.checkpoint import Checkpoint
 from calib.runs import cluster, resuming, tasks

@@ -22,8 +22,9 @@ from calib.core.hook import Hook
 from calib.core.samples import SampleRows
 from calib.core.wiring import Wiring
 from calib.exec.run.executor import Executor
-from calib.exec.run.session import Session
-from calib.exec.stats.accumulator import Accumulator, Finished, digest, input_shapes
+from calib.exec.run.hashing import digest
+from calib.exec.run.session import RecordingSession
+from calib.exec.stats.accumulator import Accumulator, Finished, input_shapes
 from calib.exec.stats.observers import Recording
 from calib.io import package
 from calib.io.reservoir import Reservoir
@@ -63,7 +64,7 @@ class Recorder:
             raise CalibError("a Recorder needs at least one model")
         settings = opening.settings(minmax_only, memory, providers, custom_ops, only=only)
         self._executor = Executor(Wiring(paths), settings, hooks).suited(1)
-        self._sessions = [Session(self._executor.plan, model, self._record) for model in range(len(paths))]
+        self._sessions = [RecordingSession(self._executor.plan, model, self._record) for model in range(len(paths))]
         self._reservoirs: list[Reservoir] = []
         for model in range(len(paths) if keep else 0):
             if others := [spec for spec in self._executor.plan.inputs(model) if spec.kind != "tensor"]:
@@ -77,7 +78,7 @@ class Recorder:
         self._stats: Stats | None = None
 
     @public
-    def session(self, model: int = 0) -> Session:
+    def session(self, model: int = 0) -> RecordingSession:
         """What to use in place of that model's InferenceSession. Each call of its `run` is a sample."""
         self._check_position(model)
         return self._sessions[model]

@@ -17,7 +17,7 @@ from calib.core import blocks
 from calib.core.dataset import Feed, Sample, weight
 from calib.core.errors import CalibError, needs_extra
 from calib.exec.run.executor import Executor
-from calib.exec.stats.accumulator import digest
+from calib.exec.run.hashing import digest
 from calib.runs.journal import Part
 from calib.runs.tasks import Result, Work, record_stretch
 

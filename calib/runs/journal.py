@@ -14,9 +14,9 @@ from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.samples import SampleRows
 from calib.core.totals import Totals
-from calib.exec.plan.cache import Plan
-from calib.exec.run.workers import Batch
+from calib.exec.run.execution_plan import ExecutionPlan
 from calib.exec.stats.accumulator import Accumulator
+from calib.exec.stats.workers import Batch
 from calib.io import interrupts
 from calib.io.checkpoint import Checkpoint, Progress, identities
 
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 class Journal:
     """The results of the first `samples` of a run, in memory."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExecutionPlan) -> None:
         self.samples = 0
         self.carried: Feed = {}
         """The state for the sample that follows."""
@@ -70,7 +70,9 @@ class SavedJournal(Journal):
     forgetting --resume loses nothing.
     """
 
-    def __init__(self, plan: Plan, checkpoint: Checkpoint, job: dict[str, Any], resumed: Progress | None) -> None:
+    def __init__(
+        self, plan: ExecutionPlan, checkpoint: Checkpoint, job: dict[str, Any], resumed: Progress | None
+    ) -> None:
         super().__init__(plan)
         self._checkpoint, self._job = checkpoint, job
         if resumed:

@@ -10,7 +10,7 @@ from calib.core import joining
 from calib.core.dataset import Dataset, DatasetInfo, Sample
 from calib.core.errors import CalibError
 from calib.exec.run.executor import Executor
-from calib.exec.stats.accumulator import digest
+from calib.exec.run.hashing import digest
 from calib.io import outputs
 from calib.io.checkpoint import START_OVER, Checkpoint, Progress
 

@@ -17,8 +17,8 @@ from calib.core import joining
 from calib.core.catalog import ModelInfo
 from calib.core.dataset import Dataset, DatasetInfo, Feed, Sample
 from calib.core.errors import CalibError
-from calib.exec.run import workers as threads
 from calib.exec.run.executor import Executor, Settings
+from calib.exec.stats import workers as threads
 from calib.runs.journal import Journal, Part
 
 _PATH_OPTIONS = ("tokenizer", "preprocessor")

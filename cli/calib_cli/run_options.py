@@ -44,7 +44,7 @@ def state_options(
         typer.Option(
             "--set",
             metavar="INPUT=VALUE",
-            help="Fix an input, or start a carried one: a number, a JSON list or a .npy file. INPUT may hold *. Repeatable.",
+            help="Fix or start inputs (* matches any text): a number, a JSON list or a .npy file. Repeatable.",
         ),
     ] = None,
 ) -> dict[str, Any]:

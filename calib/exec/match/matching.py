@@ -13,11 +13,11 @@ from calib.core.errors import CalibError
 from calib.core.histogram import Floats
 from calib.core.patterns import LEFT_OUT
 from calib.exec.graph.load import Model, load
-from calib.exec.match import probe
-from calib.exec.match.probe import COUNT, KERNEL, MAX, MEAN, MIN, RMS, WEIGHTS
-from calib.exec.plan import cache as plan
 from calib.exec.plan.analysis import Analysis
 from calib.exec.run import runtime
+from calib.exec.run.execution_plan import DEFAULT_MEMORY, ExecutionPlan, PlanOptions
+from calib.exec.stats import probe
+from calib.exec.stats.probe import COUNT, KERNEL, MAX, MEAN, MIN, RMS, WEIGHTS
 
 TOLERANCE = 1e-4
 """How far rounding may move a mean, as a share of the root mean square."""
@@ -68,9 +68,9 @@ def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence
         if info.digest == loaded.digest
     }
     if not fits:
-        options = plan.Options(runtime.configure(None, custom_ops), True, plan.DEFAULT_MEMORY, True)
+        options = PlanOptions(runtime.configure(None, custom_ops), True, DEFAULT_MEMORY, True)
         positions = _reorder_inputs(loaded, dump, list(models))
-        file, causes = _File(plan.Plan([loaded], options)), []
+        file, causes = _File(ExecutionPlan([loaded], options)), []
         kept = dump.probe if dump.probe is not None and dump.probe.shape[1:] == (len(probe.COLUMNS),) else None
         left_out = {info.fingerprint for info in dump.catalog.skipped if info.skipped == LEFT_OUT}
         for at, info in models.items():
@@ -107,7 +107,7 @@ def _placed(info: TensorInfo, positions: dict[str, int]) -> TensorInfo:
 class _File:
     """The model that is checked. It runs only if fingerprints leave a doubt."""
 
-    def __init__(self, prepared: plan.Plan) -> None:
+    def __init__(self, prepared: ExecutionPlan) -> None:
         self.plan, self.analysis = prepared, prepared.analyses[0]
 
     @cached_property

@@ -7,12 +7,11 @@ from onnx import TensorProto
 from calib.core.catalog import TensorInfo
 from calib.core.patterns import LEFT_OUT, TensorFilter
 from calib.exec.graph import elements, fingerprint, inference
-from calib.exec.graph.inference import Types
+from calib.exec.graph.inference import Opener, Types
 from calib.exec.graph.nodes import Entry, Graph, Index
 from calib.exec.plan import channels, masks, shortcuts
 from calib.exec.plan.layout import RowLayout, TapChannels, TapView
 from calib.exec.plan.shortcuts import View
-from calib.exec.run.runtime import Runtime
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +32,7 @@ class Analysis:
 
 
 def analyse(
-    index: Index, runtime: Runtime, first_tap: int, per_channel: bool, use_shortcuts: bool, only: TensorFilter | None
+    index: Index, runtime: Opener, first_tap: int, per_channel: bool, use_shortcuts: bool, only: TensorFilter | None
 ) -> Analysis:
     """Decide what to record of a model."""
     types = inference.types(index, runtime)

@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+LAST_AXIS = -128
+"""In place of an axis: cut the flat array into rows, whatever its shape."""
+
 
 class TapChannels(NamedTuple):
     """The channels of a tap that are those of a tensor from number `first` on."""
 
     axis: int
-    """Of the tap, or `kernel.LAST_AXIS`."""
+    """Of the tap, or `LAST_AXIS`."""
     size: int
     first: int = 0
 

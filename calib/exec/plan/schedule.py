@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,9 +16,6 @@ from calib.exec.graph.nodes import Graph, Node
 from calib.exec.plan import cutting, growth
 from calib.exec.plan.analysis import Analysis
 from calib.exec.plan.cutting import Span
-from calib.exec.run.providers import CPU
-from calib.exec.run.runtime import Runtime
-from calib.exec.run.segment import Segment
 
 NOMINAL_SIZE = 256
 """Stands for every open dimension but the first, when cuts are placed before any shape is known."""
@@ -32,10 +30,13 @@ class Taps(NamedTuple):
     plain: bool = False
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ScheduledStep:
     """A segment or a control-flow node."""
 
-    work: Segment | Node
+    nodes: list[Node]
+    controls: bool
+    """Whether it is one If, Loop, Scan or SequenceMap."""
     outputs: list[str]
     """The tapped ones first."""
     taps: Taps
@@ -46,7 +47,7 @@ class Step(NamedTuple):
 class Schedule(NamedTuple):
     """How a graph runs on inputs of some size."""
 
-    steps: list[tuple[Step, list[str]]]
+    steps: list[tuple[ScheduledStep, list[str]]]
     """Each with the values that can be freed after it."""
     footprint: int
     """The estimated peak of memory for activations, in bytes."""
@@ -57,13 +58,13 @@ class Schedule(NamedTuple):
 class Scheduler:
     """The schedules of one graph, in which no segment of several nodes taps more than `limit` bytes."""
 
-    def __init__(self, analysis: Analysis, graph: Graph, runtime: Runtime, limit: int, constants: set[str]) -> None:
-        self._analysis, self._graph, self._runtime = analysis, graph, runtime
+    def __init__(self, analysis: Analysis, graph: Graph, on_one_core: bool, limit: int, constants: set[str]) -> None:
+        self._analysis, self._graph = analysis, graph
         self._constants, self._taps = constants, analysis.taps.get(graph, {})
-        # Cuts for the cache's sake would cost a transfer on another device, and a pool for each session on threads.
-        on_one_core = runtime.provider_names == [CPU] and runtime.threads == 1
+        # Segments that fit the processor's cache pay only on one core. On a GPU each cut costs a transfer, and with
+        # threads each session has a pool of its own.
         self._nominal_limit = min(cutting.CACHE_BYTES, limit) if on_one_core else limit
-        # Other sizes of input get cuts of their own only where the weights are cheap to hold in more sessions.
+        # Each session holds its weights, so only a light model can afford other cuts for each size of input.
         self._light = analysis.index.weight_bytes < cutting.LIGHT_BYTES
         self._limit = self._nominal_limit if self._light else limit
         self._nodes = [node for node in graph.nodes if constants.isdisjoint(node.outputs)]
@@ -78,7 +79,7 @@ class Scheduler:
         )
         self._last_use = {value: position for position, node in enumerate(self._nodes) for value in node.reads}
         self._last_use.update(dict.fromkeys(graph.outputs, len(self._nodes)))
-        self._steps: dict[Span, Step | None] = {}
+        self._steps: dict[Span, ScheduledStep | None] = {}
         self._schedules: dict[tuple[Shape, ...], Schedule] = {}
         self._lock = threading.Lock()
 
@@ -136,17 +137,15 @@ class Scheduler:
         # As much again goes to untapped values, and to gaps in ONNX Runtime's arena.
         return Schedule(steps, 2 * max(footprint, self._reserve), sum(weights))
 
-    def _step(self, start: int, stop: int) -> Step | None:
+    def _step(self, start: int, stop: int) -> ScheduledStep | None:
         nodes = self._nodes[start:stop]
         produced = [value for node in nodes for value in node.outputs if value]
         tapped = [value for value in produced if value in self._taps]
         outputs = tapped + [v for v in produced if v not in self._taps and self._last_use.get(v, -1) >= stop]
-        work: Segment | Node = nodes[0]
-        if not nodes[0].bodies:
-            if not outputs:
-                return None
-            work = Segment(self._analysis, self._runtime, nodes, self._constants, outputs)
+        controls = bool(nodes[0].bodies)
+        if not controls and not outputs:
+            return None
         types = self._analysis.types
-        plain = isinstance(work, Segment) and all(types[v].tensor_type.elem_type == TensorProto.FLOAT for v in tapped)
+        plain = not controls and all(types[v].tensor_type.elem_type == TensorProto.FLOAT for v in tapped)
         kept = [(position, value) for position, value in enumerate(outputs) if self._last_use.get(value, -1) >= stop]
-        return Step(work, outputs, self.taps(tapped, plain), kept)
+        return ScheduledStep(nodes, controls, outputs, self.taps(tapped, plain), kept)

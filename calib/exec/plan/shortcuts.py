@@ -12,8 +12,7 @@ from calib.exec.graph.inference import Types
 from calib.exec.graph.nodes import Graph, Index, Node
 from calib.exec.plan import channels as channel_axes
 from calib.exec.plan.channels import ChannelAxis
-from calib.exec.plan.layout import TapChannels
-from calib.exec.stats.kernel import LAST_AXIS
+from calib.exec.plan.layout import LAST_AXIS, TapChannels
 
 MAX_VIEWS = 16
 MAX_MOVES = 16

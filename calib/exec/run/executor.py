@@ -16,14 +16,14 @@ from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.core.patterns import TensorFilter
 from calib.core.wiring import Wiring
-from calib.exec.graph import load as model
-from calib.exec.plan import cache as plan
+from calib.exec.graph.load import load
 from calib.exec.run import parallelism, runtime
+from calib.exec.run.execution_plan import DEFAULT_MEMORY, PlanOptions, prepare
+from calib.exec.run.hashing import digest
+from calib.exec.run.hooks import HookCaller
 from calib.exec.run.pipeline import Pipeline
 from calib.exec.run.program import Observer
 from calib.exec.run.state import State
-from calib.exec.stats.accumulator import digest
-from calib.exec.stats.observers import Showing
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,21 @@ class Executor:
             if not all(callable(getattr(hook, name, None)) for name in ("begin_sample", "tensor", "end_sample")):
                 raise CalibError(f"a hook needs the methods begin_sample, tensor and end_sample; {hook!r} lacks one")
         chosen = runtime.configure(settings.providers, settings.custom_ops)
-        options = plan.Options(
+        options = PlanOptions(
             chosen, settings.minmax_only, memory_bytes(settings.memory), not hooks, TensorFilter.of(settings.only)
         )
-        models = [model.load(path) for path in wiring.models]
-        self.plan = plan.prepare(models, options)
+        models = [load(path) for path in wiring.models]
+        self.plan = prepare(models, options)
         self.pipeline = Pipeline(self.plan, wiring)
         self.state = State(self.pipeline.inputs, self.pipeline.outputs, settings.carry, settings.fixed)
         self.hooks = hooks
         self.inputs = self.state.inputs
         """What the data must supply."""
-        self.files = [*wiring.files, *(file for each in models for file in each.files), *settings.custom_ops]
+        self.files = [*wiring.files, *(file for model in models for file in model.files), *settings.custom_ops]
         """Everything that was read, so that none of it is overwritten."""
         self.workers = 1
         """How many samples to run at once, unless the user says."""
-        self._wiring, self._showing = wiring, Showing(self.plan, hooks)
+        self._wiring, self._hook_caller = wiring, HookCaller(self.plan, hooks)
 
     def suited(self, samples: int | None) -> "Executor":
         """This executor with the processors shared out, for at most `samples` that can run at once."""
@@ -70,7 +70,7 @@ class Executor:
         suited.workers, threads = parallelism.share(self.plan, 1 if self.hooks else samples)
         options = self.plan.options
         models = [analysis.index.model for analysis in self.plan.analyses]
-        suited.plan = plan.prepare(models, replace(options, runtime=replace(options.runtime, threads=threads)))
+        suited.plan = prepare(models, replace(options, runtime=replace(options.runtime, threads=threads)))
         suited.pipeline = Pipeline(suited.plan, self._wiring)
         return suited
 
@@ -91,10 +91,10 @@ class Executor:
         if recording and not self.hooks:
             yield recording
             return
-        self._showing.recording = recording
+        self._hook_caller.recording = recording
         for hook in self.hooks:
             hook.begin_sample(index)
-        yield self._showing
+        yield self._hook_caller
         for hook in self.hooks:
             hook.end_sample(index)
 
@@ -126,7 +126,7 @@ def _summary(value: Any) -> Any:
 def memory_bytes(memory: float | str | None) -> int:
     """The budget that `--memory` gives, or the default."""
     if memory is None:
-        return plan.DEFAULT_MEMORY
+        return DEFAULT_MEMORY
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]?)i?b?\s*", str(memory).lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
     if size < 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from calib.exec.plan.cache import Plan
+from calib.exec.run.execution_plan import ExecutionPlan
 
 MAX_THREADS = 16
 HEAVY_BYTES = 16 << 20
@@ -17,7 +17,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def share(plan: Plan, samples: int | None) -> tuple[int, int]:
+def share(plan: ExecutionPlan, samples: int | None) -> tuple[int, int]:
     """How many samples run at once, and on how many threads each, when at most `samples` can.
 
     Samples side by side are faster, so operators get only the processors that are left over. Threads change how sums

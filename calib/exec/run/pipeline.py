@@ -7,14 +7,14 @@ from calib.core.conform import conform_value
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
 from calib.core.wiring import Port, Wiring
-from calib.exec.plan.cache import Plan
+from calib.exec.run.execution_plan import ExecutionPlan
 from calib.exec.run.program import Observer
 
 
 class Pipeline:
     """Its inputs are those that no edge feeds. A name that several models use is spelt `model:0:io`."""
 
-    def __init__(self, plan: Plan, wiring: Wiring) -> None:
+    def __init__(self, plan: ExecutionPlan, wiring: Wiring) -> None:
         self.plan = plan
         models = range(len(plan.analyses))
         self._specs = {(model, io): spec for model in models for io, spec in enumerate(plan.inputs(model))}

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from calib.core.errors import CalibError
@@ -12,8 +13,9 @@ from calib.exec.graph import elements
 from calib.exec.graph.nodes import Graph, Node
 from calib.exec.plan import cutting
 from calib.exec.plan.analysis import Analysis
-from calib.exec.plan.schedule import Scheduler, Taps
+from calib.exec.plan.schedule import ScheduledStep, Scheduler, Taps
 from calib.exec.run import control
+from calib.exec.run.providers import CPU
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.segment import Segment
 
@@ -28,12 +30,22 @@ class Observer(Protocol):
         """Each tap's value: an array, a list of arrays, or None. Further values are to be ignored."""
 
 
+def tapped_arrays(taps: Taps, values: Sequence[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Each array among the values, with the position of its tap: a sequence gives many, an empty optional none."""
+    for position in range(len(taps.numbers)):
+        value = values[position]
+        for array in value if isinstance(value, list) else () if value is None else (value,):
+            yield position, array
+
+
 class Program:
     """A graph that is ready to run on any number of threads. Its sessions open on first use."""
 
     def __init__(self, analysis: Analysis, graph: Graph, runtime: Runtime, limit: int, constants: set[str]) -> None:
         self.analysis, self.graph, self.constants = analysis, graph, constants
-        self.scheduler = Scheduler(analysis, graph, runtime, limit, constants)
+        on_one_core = runtime.provider_names == [CPU] and runtime.threads == 1
+        self.scheduler = Scheduler(analysis, graph, on_one_core, limit, constants)
+        self._segments: dict[ScheduledStep, Segment] = {}
         self._runtime, self._limit, self._taps = runtime, limit, analysis.taps.get(graph, {})
         self._bodies = {
             node: {role: Program(analysis, body, runtime, limit, constants) for role, body in node.bodies.items()}
@@ -48,14 +60,17 @@ class Program:
         observer.enter(self)
         observer.observe(self._input_taps, [values[value] for value in self._tapped_inputs])
         steps = self.scheduler.schedule(values).steps
-        for step, _ in steps:  # Threads that start together share out the opening.
-            if isinstance(step.work, Segment):
-                step.work.open(wait=False)
+        for step, _ in steps:  # Threads that start together each open the sessions that no other is opening.
+            if not step.controls:
+                self._segment(step).open(wait=False)
         values.update(self._host_constants)
-        for (work, outputs, taps, kept), dead in steps:
-            results = work.run(values) if isinstance(work, Segment) else self._control(work, outputs, values, observer)
-            observer.observe(taps, results)
-            for position, value in kept:
+        for step, dead in steps:
+            if step.controls:
+                results = self._control(step.nodes[0], step.outputs, values, observer)
+            else:
+                results = self._segment(step).run(values)
+            observer.observe(step.taps, results)
+            for position, value in step.kept:
                 values[value] = results[position]
             for value in dead:
                 del values[value]
@@ -66,6 +81,12 @@ class Program:
         """Compute the tapped constants, a few at a time."""
         for names, arrays in self._compute([value for value in self._taps if value in self.constants]):
             yield self.scheduler.taps(names), arrays
+
+    def _segment(self, step: ScheduledStep) -> Segment:
+        if step not in self._segments:
+            segment = Segment(self.analysis, self._runtime, step.nodes, self.constants, step.outputs)
+            self._segments.setdefault(step, segment)  # Another thread may have come first.
+        return self._segments[step]
 
     def _control(self, node: Node, outputs: list[str], values: dict[str, Any], observer: Observer) -> list[Any]:
         def run_body(role: str, inputs: list[Any]) -> list[Any]:

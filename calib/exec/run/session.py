@@ -13,7 +13,7 @@ from calib.core.conform import conform_value
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
 from calib.exec.graph import elements
-from calib.exec.plan.cache import Plan
+from calib.exec.run.execution_plan import ExecutionPlan
 
 
 class Argument(NamedTuple):
@@ -24,10 +24,10 @@ class Argument(NamedTuple):
     shape: list[int | str | None]
 
 
-class Session:
+class RecordingSession:
     """One model of a `calib.Recorder`. Each call of `run` is a sample. Safe across threads."""
 
-    def __init__(self, plan: Plan, model: int, record: Callable[[int, Feed], list[Any]]) -> None:
+    def __init__(self, plan: ExecutionPlan, model: int, record: Callable[[int, Feed], list[Any]]) -> None:
         self._plan, self._model, self._record = plan, model, record
         self._analysis = plan.analyses[model]
         self._specs = {spec.name: spec for spec in plan.inputs(model)}

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from calib.core import histogram, shapes, totals
 from calib.core.dataset import Feed
@@ -14,7 +13,8 @@ from calib.core.histogram import Floats, Histogram
 from calib.core.samples import SampleRows
 from calib.core.shapes import InputShapes, ShapeRange
 from calib.core.totals import Totals
-from calib.exec.plan.cache import Plan
+from calib.exec.run.execution_plan import ExecutionPlan
+from calib.exec.run.hashing import digest as digest
 from calib.exec.run.program import Program
 from calib.exec.stats import kernel
 from calib.exec.stats.observers import Recording, constant_statistics
@@ -39,7 +39,7 @@ class Accumulator:
     the same reason a resumed run starts from the `moments` that it saved.
     """
 
-    def __init__(self, plan: Plan, moments: Sequence[Floats] | None = None) -> None:
+    def __init__(self, plan: ExecutionPlan, moments: Sequence[Floats] | None = None) -> None:
         self.plan, self._tally = plan, Tally(plan.layout)
         self._extremes = np.full((len(plan.layout.rows), 2), np.nan)
         self._moments = np.zeros((3, plan.layout.channel_starts[-1]))
@@ -100,16 +100,3 @@ class Accumulator:
 def input_shapes(feed: Feed) -> InputShapes:
     """Those of one sample's tensors."""
     return {name: ShapeRange(v.shape, v.shape) for name, v in feed.items() if isinstance(v, np.ndarray)}
-
-
-def digest(feed: Feed) -> int:
-    """A hash of a sample's inputs."""
-    hashed = xxhash.xxh3_64()
-    for name in sorted(feed):
-        for value in feed[name] if isinstance(feed[name], list) else [feed[name]]:
-            if isinstance(value, np.ndarray) and value.dtype != object:
-                hashed.update(repr(value.shape).encode())
-                hashed.update(value.reshape(-1).view(np.uint8).data)
-            else:
-                hashed.update(repr(value.tolist() if isinstance(value, np.ndarray) else value).encode())
-    return hashed.intdigest()

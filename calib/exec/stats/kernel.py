@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from calib.core import moments as core_moments
 from calib.core.catalog import MASK_FLOOR
+from calib.exec.plan.layout import LAST_AXIS
 from calib.exec.stats.compiling import compiled, inlined, reordering
 
 Array = NDArray[Any]
@@ -31,8 +32,6 @@ DIRECT_LIMIT = 1 << 10
 # The columns of `Layout.views` and of `Layout.scans`.
 ROW, MASKED = range(2)
 AXIS, CHANNELS, SLOT = range(3)
-LAST_AXIS = -128
-"""In place of an axis: cut the flat array into rows, whatever its shape."""
 
 _HEADER = object.__basicsize__ // 8
 _INF = 0x7F800000

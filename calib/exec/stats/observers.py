@@ -1,17 +1,16 @@
-"""The two observers of a running program: the recorder, and the one that calls users' hooks."""
+"""The observer that reduces a running program's tensors to statistics."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from calib.core.histogram import Floats, Histogram
-from calib.core.hook import Hook
-from calib.exec.plan.cache import Plan
 from calib.exec.plan.schedule import Taps
-from calib.exec.run.program import Observer, Program
+from calib.exec.run.execution_plan import ExecutionPlan
+from calib.exec.run.program import Program, tapped_arrays
 from calib.exec.stats.tally import SampleTally, Tally
 
 
@@ -27,7 +26,7 @@ class Constants(NamedTuple):
 class Recording:
     """Reduces what it sees into a tally, and into a row for the current sample."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExecutionPlan) -> None:
         self.plan, self.tally = plan, Tally(plan.layout)
         self.executions: Counter[Program] = Counter()
         self.spare_moments: list[Floats] = []
@@ -55,37 +54,7 @@ class Recording:
             self.tally.add(taps.numbers[position : position + 1], [array], wide, self.sample)
 
 
-class Showing:
-    """Shows every tensor to hooks, after `recording` if there is one. The plan must have no shortcuts."""
-
-    def __init__(self, plan: Plan, hooks: Sequence[Hook], recording: Observer | None = None) -> None:
-        self.hooks, self.recording = hooks, recording
-        self._tensors = [[plan.catalog.tensors[row] for row in rows] for rows in plan.tap_rows]
-        self._constants: dict[Program, list[tuple[Taps, list[Any]]]] = {}
-
-    def enter(self, program: Program) -> None:
-        if self.recording:
-            self.recording.enter(program)
-        if program not in self._constants:
-            self._constants[program] = list(program.constant_values())
-        for taps, values in self._constants[program]:
-            self._show(taps, values)
-
-    def observe(self, taps: Taps, values: Sequence[Any]) -> None:
-        if self.recording:
-            self.recording.observe(taps, values)
-        self._show(taps, values)
-
-    def _show(self, taps: Taps, values: Sequence[Any]) -> None:
-        for position, array in tapped_arrays(taps, values):
-            view = array.view()
-            view.flags.writeable = False
-            for tensor in self._tensors[taps.numbers[position]]:
-                for hook in self.hooks:
-                    hook.tensor(tensor.key, tensor.name, view)
-
-
-def constant_statistics(plan: Plan, program: Program) -> Constants:
+def constant_statistics(plan: ExecutionPlan, program: Program) -> Constants:
     """Reduce a program's constants, the first time that it runs."""
     if program not in plan.constants:
         with plan.lock:
@@ -95,7 +64,7 @@ def constant_statistics(plan: Plan, program: Program) -> Constants:
     return constants
 
 
-def _reduce_constants(plan: Plan, program: Program) -> Constants:
+def _reduce_constants(plan: ExecutionPlan, program: Program) -> Constants:
     recording, rows = Recording(plan), []
     recording.begin_sample()
     for taps, values in program.constant_values():
@@ -104,11 +73,3 @@ def _reduce_constants(plan: Plan, program: Program) -> Constants:
     tally = recording.tally
     histograms = [tally.histogram(row) for row in rows]
     return Constants(np.array(rows, np.int64), recording.sample.extremes[rows], tally.counts[rows], histograms)
-
-
-def tapped_arrays(taps: Taps, values: Sequence[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
-    """Each array among the values, with the position of its tap: a sequence gives many, an empty optional none."""
-    for position in range(len(taps.numbers)):
-        value = values[position]
-        for array in value if isinstance(value, list) else () if value is None else (value,):
-            yield position, array

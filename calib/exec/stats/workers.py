@@ -15,11 +15,12 @@ from typing import Any
 
 from calib.core.dataset import Feed, Sample, weight
 from calib.core.errors import CalibError
-from calib.exec.match import probe
 from calib.exec.plan.schedule import Taps
 from calib.exec.run.executor import Executor
+from calib.exec.run.hashing import digest
 from calib.exec.run.program import Program
-from calib.exec.stats.accumulator import Finished, digest, input_shapes
+from calib.exec.stats import probe
+from calib.exec.stats.accumulator import Finished, input_shapes
 from calib.exec.stats.observers import Recording
 
 BATCH_SECONDS = 0.3

@@ -17,11 +17,10 @@ from calib.core.errors import CalibError
 from calib.core.histogram import Floats
 from calib.exec.graph import lineage
 from calib.exec.plan.analysis import Analysis
-from calib.exec.plan.cache import Plan
 from calib.exec.plan.schedule import Taps
-from calib.exec.run.program import Program
+from calib.exec.run.execution_plan import ExecutionPlan
+from calib.exec.run.program import Program, tapped_arrays
 from calib.exec.stats.compiling import compiled
-from calib.exec.stats.observers import tapped_arrays
 
 COLUMNS = COUNT, MIN, MAX, MEAN, RMS, WEIGHTS, KERNEL = range(7)
 """Five of the finite values, and two hashes from `exec.lineage`."""
@@ -38,14 +37,14 @@ _Part = tuple[int, float, float, float, float]
 """The count, min, max, sum and sum of squares of some finite values."""
 
 
-def summarize(plan: Plan) -> Floats:
+def summarize(plan: ExecutionPlan) -> Floats:
     """`Dump.probe` for a plan's models, worked out once. Each runs alone, and past no hook."""
     if plan.probe is None:
         plan.probe = np.concatenate([_summarize_model(plan, model) for model in range(len(plan.analyses))])
     return plan.probe
 
 
-def _summarize_model(plan: Plan, model: int) -> Floats:
+def _summarize_model(plan: ExecutionPlan, model: int) -> Floats:
     """A row for each of one model's tensors. Its values are NaN if it is a constant, or if no input reached it."""
     analysis = plan.analyses[model]
     rows = np.full((len(analysis.tensors), len(COLUMNS)), np.nan)

@@ -28,7 +28,7 @@ CACHED_PLANS = 2
 
 
 @dataclass(frozen=True)
-class Options:
+class PlanOptions:
     """Everything besides the models on which a plan depends."""
 
     runtime: Runtime
@@ -39,10 +39,10 @@ class Options:
     only: TensorFilter | None = None
 
 
-class Plan:
+class ExecutionPlan:
     """What is recorded of some models, and the programs that run them. Safe across threads."""
 
-    def __init__(self, models: Sequence[Model], options: Options) -> None:
+    def __init__(self, models: Sequence[Model], options: PlanOptions) -> None:
         self.options = options
         self.analyses: list[Analysis] = []
         self.tap_rows: list[list[int]] = []
@@ -124,17 +124,17 @@ class Plan:
         return [array.astype(elements.dtype(code)) if code in elements.WIDENED else array for array, code in results]
 
 
-_cache: OrderedDict[object, Plan] = OrderedDict()
+_cache: OrderedDict[object, ExecutionPlan] = OrderedDict()
 _cache_lock = threading.Lock()
 
 
-def prepare(models: Sequence[Model], options: Options) -> Plan:
+def prepare(models: Sequence[Model], options: PlanOptions) -> ExecutionPlan:
     """A plan, from the cache if these models were prepared with these options lately."""
     key = tuple((model.digest, model.path, *model.stamps.items()) for model in models), options
     with _cache_lock:
         if key not in _cache:
             while len(_cache) >= CACHED_PLANS:
                 _cache.popitem(last=False)
-            _cache[key] = Plan(models, options)
+            _cache[key] = ExecutionPlan(models, options)
         _cache.move_to_end(key)
         return _cache[key]

@@ -1,0 +1,19 @@
+"""Names in the source."""
+
+import ast
+from collections import defaultdict
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for file in [*ROOT.glob("calib/**/*.py"), *ROOT.glob("cli/**/*.py")]:
+        if ROOT / "calib" / "quant" in file.parents:
+            continue
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(str(file.relative_to(ROOT)))
+    assert "Stats" in homes
+    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
