@@ -1,1 +1,1 @@
-"""The hand-off to ONNX Runtime's quantizer, and the measuring of its result."""
+"""From a dump to a quantized model. `pipeline` lists the passes, and `plan` holds what they decide."""

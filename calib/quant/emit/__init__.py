@@ -1,0 +1,1 @@
+"""Turn a plan into a model. Nothing here decides anything."""

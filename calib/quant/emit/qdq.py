@@ -1,0 +1,141 @@
+"""The emitter: write a plan's encodings into a copy of its graph, as QuantizeLinear and DequantizeLinear nodes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from calib.core.encoding import Array, Encoding
+from calib.exec.graph.nodes import Graph, Node
+from calib.quant.graph.constant import Constant, along
+from calib.quant.graph.layers import Layer
+from calib.quant.graph.model import ModelGraph
+from calib.quant.plan import LayerPlan, QuantPlan, RoundedWeights
+
+_QUIETEST = 1e-20
+"""The least peak that a tensor is divided by, so that zeros stay zeros."""
+
+
+def emit(plan: QuantPlan) -> ModelGraph:
+    """The quantized model. The plan is left as it was."""
+    graph, twins = plan.graph.copy()
+    emitter = _Emitter(plan, graph)
+    layers = {replace(layer, graph=graph, node=twins[layer.node]): decided for layer, decided in plan.layers.items()}
+    for layer, decided in layers.items():
+        if decided.bias_shift is not None:
+            layer.add_bias(decided.bias_shift)
+        if decided.weights:
+            emitter.layer(layer, decided, decided.weights)
+    for name, edge in plan.edges.items():
+        emitter.activation(name, plan.encoding(name), [twins[reader] for reader in edge.readers])
+    for workaround in plan.target.workarounds:
+        workaround(graph, plan.shapes)
+    graph.prune()
+    return graph
+
+
+class _Emitter:
+    """Each graph gets its own Q/DQ nodes, since a runtime fuses them only with a neighbour in the same graph."""
+
+    def __init__(self, plan: QuantPlan, graph: ModelGraph) -> None:
+        self.plan, self.graph = plan, graph
+        self._made: dict[tuple[object, ...], str] = {}
+
+    def activation(self, name: str, encoding: Encoding, readers: list[Node]) -> None:
+        graph = self.graph
+        parameters = self._parameters(name, encoding)
+        for home in dict.fromkeys(map(graph.home, readers)):
+            source = name
+            if encoding.dynamic:
+                source = graph.compute("Div", [name, self._peak(name, encoding, home)], f"{name}_relative", home)
+            integers = graph.compute("QuantizeLinear", [source, *parameters], f"{name}_quantized", home)
+            rounded = graph.compute("DequantizeLinear", [integers, *parameters], f"{name}_dequantized", home)
+            graph.reroute(name, rounded, [reader for reader in readers if graph.home(reader) is home])
+
+    def layer(self, layer: Layer, decided: LayerPlan, weights: RoundedWeights) -> None:
+        graph, target = self.graph, self.plan.target
+        source = self.plan.encoding(layer.input) if decided.mode == "integer" else None
+        if source and source.dynamic:
+            self._restore_peak(layer, source)
+        elif source and (bias := layer.bias) is not None and target.integer_bias:
+            self._integer_bias(layer, bias, source.scale * weights.encoding.scale.reshape(-1))
+        has_kernel = source and layer.side == 1 and (layer.regular or layer.convolves)
+        one_axis = weights.encoding.axis is not None or weights.encoding.scale.size == 1
+        if layer.kind == "table" and target.folds_casts:
+            self._look_up(layer, weights)
+        elif has_kernel or (one_axis and not target.folds_casts):
+            graph.set_input(layer.node, layer.side, self._dequantized(layer.weight_name, weights, graph.home(layer.node)))
+        else:
+            graph.set_input(layer.node, layer.side, self._cast(layer.weight_name, weights))
+
+    def _once(self, key: tuple[object, ...], make: Callable[[], str]) -> str:
+        """What several readers share is written for the first of them."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _constant(self, name: str, owner: object, role: str, values: Array | Constant) -> str:
+        return self._once((owner, role), lambda: self.graph.add_constant(f"{name}_{role}", values))
+
+    def _parameters(self, name: str, encoding: Encoding) -> list[str]:
+        shape = (-1,) if encoding.scale.size > 1 else ()
+        values = {"scale": encoding.scale, "zero_point": encoding.zero_point}
+        return [self._constant(name, encoding, role, array.reshape(shape)) for role, array in values.items()]
+
+    def _dequantized(self, name: str, weights: RoundedWeights, home: Graph) -> str:
+        inputs = [self._constant(name, weights, "quantized", weights.integers), *self._parameters(name, weights.encoding)]
+        axis = {} if weights.encoding.axis is None else {"axis": weights.encoding.axis}
+        return self._once(
+            (weights, home), lambda: self.graph.compute("DequantizeLinear", inputs, f"{name}_dequantized", home, **axis)
+        )
+
+    def _cast(self, name: str, weights: RoundedWeights) -> str:
+        """ONNX Runtime works this out once, when it loads the model, but would run a DequantizeLinear on every call."""
+        graph, integers = self.graph, self._constant(name, weights, "quantized", weights.integers)
+
+        def make() -> str:
+            levels = graph.compute("Cast", [integers], f"{name}_levels", graph.main, to=TensorProto.FLOAT)
+            scales = self._constant(name, weights, "scales", weights.encoding.scale)
+            return graph.compute("Mul", [levels, scales], f"{name}_dequantized", graph.main)
+
+        return self._once((weights, "cast"), make)
+
+    def _look_up(self, layer: Layer, weights: RoundedWeights) -> None:
+        """Convert only the rows that are looked up, so that the table stays small in memory too."""
+        graph, node, name = self.graph, layer.node, layer.weight_name
+        every = self._constant(name, weights, "scales", weights.encoding.scale)
+        scales = graph.compute("Gather", [every, layer.input], f"{layer.output}_scales", graph.home(node))
+        graph.set_input(node, 0, self._constant(name, weights, "quantized", weights.integers))
+        graph.follow(graph.follow(node, "rows", "Cast", to=TensorProto.FLOAT), "levels", "Mul", [scales])
+
+    def _integer_bias(self, layer: Layer, bias: Array, scale: Array) -> None:
+        encoding = Encoding.of_scale(scale, "int32", 2**31 - 1)
+        rounded = RoundedWeights(encoding, Constant.of(encoding.quantize(bias)))
+        self.graph.set_input(layer.node, 2, self._dequantized(layer.node.inputs[2], rounded, self.graph.home(layer.node)))
+
+    def _peak(self, name: str, encoding: Encoding, home: Graph) -> str:
+        """The largest magnitude along the encoding's axes, as the running model finds it."""
+        graph, axes = self.graph, list(encoding.dynamic)
+
+        def make() -> str:
+            sizes = name if encoding.range[0] == 0 else graph.compute("Abs", [name], f"{name}_sizes", home)
+            if graph.opsets[""] < 18:
+                largest = graph.compute("ReduceMax", [sizes], f"{name}_largest", home, axes=axes)
+            else:
+                inputs = [sizes, graph.add_constant("axes", np.array(axes))]
+                largest = graph.compute("ReduceMax", inputs, f"{name}_largest", home)
+            least = self._constant("peak", None, "least", np.array(_QUIETEST, np.float32))
+            return graph.compute("Max", [largest, least], f"{name}_peak", home)
+
+        return self._once((name, home), make)
+
+    def _restore_peak(self, layer: Layer, source: Encoding) -> None:
+        """A layer is linear up to its bias, so the peak that its input was divided by is multiplied back before that."""
+        graph, node, bias = self.graph, layer.node, layer.bias
+        axis = layer.output_axis or -1
+        graph.set_inputs(node, node.inputs[:2])
+        restored = graph.follow(node, "relative", "Mul", [self._peak(layer.input, source, graph.home(node))])
+        if bias is not None:
+            added = graph.add_constant(f"{restored.outputs[0]}_bias", along(bias, axis, -axis))
+            graph.follow(restored, "product", "Add", [added])

@@ -1,0 +1,1 @@
+"""The passes that fill in a plan. `pipeline` gives their order."""

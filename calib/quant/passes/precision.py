@@ -1,0 +1,113 @@
+"""Spare the few roundings that do most of the harm, where that is worth the speed or the size that it costs."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from calib.quant.graph import layers
+from calib.quant.passes import dynamic_scaling, ranges
+from calib.quant.plan import Pin, Pins, QuantPlan
+
+POOR, GOOD = 24.0, 36.0
+"""Predicted dB. Under the first, each dB counts `URGENCY` times. Over the second, more is worth nothing."""
+URGENCY = 5.0
+ALL_WORK = 30.0
+"""The dB that would be worth running every layer in float."""
+ALL_WEIGHTS = 60.0
+"""The dB that would be worth storing every weight in float."""
+DYNAMIC_COST = 0.15
+"""What finding a scale at run time costs, as a share of what running the layer in float does."""
+SENSITIVE = "as the most sensitive"
+
+
+class Relief(NamedTuple):
+    """One way to take noise out of a plan."""
+
+    pins: Pins
+    harm: float
+    """The predicted noise that it removes."""
+    cost: float
+    """The dB that it must gain to be worth it."""
+
+
+def choose(plan: QuantPlan) -> Pins:
+    """As many of the best reliefs as are worth their cost."""
+    ranked = reliefs(plan)
+    costs = np.cumsum([0.0, *(each.cost for each in ranked)])
+    # The noise that remains is summed from the far end, since a difference of huge numbers would lose it.
+    left = np.cumsum([0.0, *(each.harm for each in reversed(ranked))])[::-1]
+    return joined(ranked[: int(np.argmax([worth(noise) for noise in left] - costs))])
+
+
+def worth(noise: float) -> float:
+    """How good a model with so much noise is, in dB."""
+    decibels = -10 * math.log10(max(noise, 1e-30))
+    return min(decibels, GOOD) - (URGENCY - 1) * max(POOR - decibels, 0)
+
+
+def reliefs(plan: QuantPlan, reason: str = SENSITIVE) -> list[Relief]:
+    """Every relief, those that remove the most noise for their cost first. What the user asked for stays."""
+    total = sum(map(plan.work, plan.layers)) or 1.0
+    shares = {layer: plan.work(layer) / total for layer in plan.with_mode("integer")}
+    found = [*_of_activations(plan, shares, reason), *_of_weights(plan, shares, reason)]
+    return sorted(found, key=lambda relief: -relief.harm / relief.cost)
+
+
+def joined(chosen: list[Relief]) -> Pins:
+    """The pins of several reliefs. Of two for one tensor, float wins."""
+    pins = sorted((pair for relief in chosen for pair in relief.pins.tensors.items()), key=lambda p: p[1].form == "float")
+    return Pins(dict(pins), {position: why for relief in chosen for position, why in relief.pins.weights.items()})
+
+
+def _of_activations(plan: QuantPlan, shares: dict[layers.Layer, float], reason: str) -> list[Relief]:
+    # By recorded tensor: the share of the work that leaves integers unless it is rounded, and its harm.
+    lost: dict[str, float] = defaultdict(float)
+    harms: dict[str, float] = defaultdict(float)
+    dynamic: dict[str, float] = {}
+    for layer, share in shares.items():
+        lost[_source(plan, layer.input)] += share
+        if output := plan.rounded_output(layer.node):
+            # Where the user insists on integers, the layer keeps its own input, and loses only its fast kernel.
+            lost[_source(plan, output)] += share * (0.3 if plan.config.activations else 1)
+    for name, edge in plan.edges.items():
+        if edge.grid == name and not ((pin := plan.pin(name)) and pin.asked):
+            harms[source := _source(plan, name)] += plan.harms[name]
+            if _may_be_dynamic(plan, name):
+                dynamic[source] = ranges.encode(plan, name, "dynamic")[1]
+    found = []
+    for source, harm in harms.items():
+        cost = ALL_WORK * (lost[source] + 0.1 / len(harms))
+        if dynamic.get(source, harm) < harm / 2:
+            found.append(Relief(Pins({source: Pin("dynamic", reason)}), harm - dynamic[source], cost * DYNAMIC_COST))
+            harm, cost = dynamic[source], cost * (1 - DYNAMIC_COST)
+        found.append(Relief(Pins({source: Pin("float", reason)}), harm, cost))
+    return found
+
+
+def _of_weights(plan: QuantPlan, shares: dict[layers.Layer, float], reason: str) -> list[Relief]:
+    total = sum({layer.weight_name: layer.weight.size for layer in plan.layers}.values())
+    positions = {layer: position for position, layer in enumerate(plan.layers)}
+    found = []
+    for sharing in layers.by_weight(plan.with_mode("integer", "weight-only")):
+        cost = ALL_WEIGHTS * (sharing[0].weight.size / total + 0.1 / len(positions))
+        cost += ALL_WORK * sum(shares.get(each, 0.0) for each in sharing)
+        pins = Pins(weights={positions[each]: reason for each in sharing})
+        found.append(Relief(pins, sum(plan.layers[each].weight_harm for each in sharing), cost))
+    return found
+
+
+def _source(plan: QuantPlan, name: str) -> str:
+    """The recorded tensor under whose name a rounding is pinned."""
+    first = [each for each in plan.lineage(plan.edges[name].grid) if each in plan.profiles][-1]
+    return plan.profiles[first].observed.source
+
+
+def _may_be_dynamic(plan: QuantPlan, name: str) -> bool:
+    """Only between matrix products: a convolution has no integer kernel with a scale that is found at run time."""
+    edge = plan.edges[name]
+    if edge.integer_source or plan.form(name) == "dynamic" or "dynamic_scaling" in plan.config.skip:
+        return False
+    readers = [layer for node in edge.readers for layer in layers.of(plan.graph, node)]
+    return plan.target.dynamic and all(dynamic_scaling.applies(each) and not each.convolves for each in readers)

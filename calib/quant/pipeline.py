@@ -1,0 +1,59 @@
+"""The passes, in order: from a prepared model to a plan."""
+
+from collections.abc import Callable
+
+from calib.quant.config import OPTIONAL, Config
+from calib.quant.graph import layers
+from calib.quant.passes import dynamic_scaling, placement, precision, ranges, rounding, selection, smoothing
+from calib.quant.plan import LayerPlan, Pins, QuantPlan
+from calib.quant.prepare.prepared import Prepared
+from calib.quant.sensitivity.gains import Gains
+
+__all__ = ["OPTIONAL", "PASSES", "amended", "draft", "make"]
+
+PASSES: list[tuple[str, Callable[[QuantPlan], None]]] = [
+    ("selection", selection.run),
+    ("dynamic_scaling", dynamic_scaling.run),
+    ("placement", placement.run),
+    ("range_limits", ranges.limit),
+    ("smoothing", smoothing.run),
+    ("placement", placement.run),
+    ("ranges", ranges.run),
+]
+"""These decide the activations. `make` adds precision, which may run them again, and then rounds the weights."""
+
+
+def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
+    """The best plan that the dump alone can give."""
+    plan = draft(prepared, gains, config, Pins())
+    if "precision" not in config.skip and (pins := precision.choose(plan)):
+        # What now stays in float needs no smoothing, and may make integers too slow for its neighbours.
+        plan = draft(prepared, gains, config, pins)
+    rounding.run(plan)
+    return plan
+
+
+def draft(prepared: Prepared, gains: Gains, config: Config, pins: Pins) -> QuantPlan:
+    """A plan that keeps to `pins`, without its weights."""
+    graph, twins = prepared.graph.copy()
+    harms = {(twins[node], side): harm for (node, side), harm in gains.weights.items()}
+    start = {layer: LayerPlan("integer", weight_harm=harms[layer.node, layer.side]) for layer in layers.find(graph)}
+    plan = QuantPlan(config, graph, dict(prepared.shapes), dict(gains.profiles), start, pins)
+    for name, run in PASSES:
+        if name not in config.skip:
+            run(plan)
+    return plan
+
+
+def amended(plan: QuantPlan, pins: Pins) -> QuantPlan:
+    """A finished plan with more pins. Its graph and its rounded weights stay, so this is quick."""
+    plan = plan.copy()
+    plan.pins |= pins
+    for name in [name for name in plan.encodings if (pin := plan.pin(name)) and pin in pins.tensors.values()]:
+        del plan.encodings[name]
+    for position, layer in enumerate(plan.layers):
+        if position in pins.weights:
+            plan.update(layer, mode="float", reason=pins.weights[position], weights=None, bias_shift=None)
+    placement.run(plan)
+    ranges.run(plan)
+    return plan

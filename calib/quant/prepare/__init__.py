@@ -1,0 +1,1 @@
+"""Rewrite the user's model into the form that quantizes best. What it computes does not change."""

@@ -1,0 +1,88 @@
+"""The steps of preparation, in order, and their result."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from calib.core.dump import Tensor
+from calib.core.encoding import Array
+from calib.core.errors import CalibError
+from calib.exec.graph.nodes import Index
+from calib.quant.graph import proto
+from calib.quant.graph.constant import Constant
+from calib.quant.graph.model import ModelGraph
+from calib.quant.graph.observed import Observed, observe
+from calib.quant.graph.proto import Shapes
+from calib.quant.prepare import float16, fold, fuse, unfuse, upgrade
+
+_QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
+_QUANTIZED |= {"com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.MatMulNBits"}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model that is ready to quantize, tied to its dump. Every plan starts from this, and none changes it."""
+
+    graph: ModelGraph
+    shapes: Shapes
+    observed: dict[str, Observed]
+    notes: list[str]
+    """A sentence for each change that the model's users must know of."""
+    decided: dict[str, Array]
+    """The fixed inputs by which an If was folded away, and their values."""
+    before_upgrade: ModelGraph | None
+    """The graph at the file's own opset, if operators had to be rewritten to raise that."""
+
+
+def prepare(
+    index: Index,
+    recorded: Mapping[str, list[Tensor]],
+    fixed: Mapping[str, Any],
+    supplied: Collection[str] = (),
+    opset: int = 0,
+) -> Prepared:
+    """Fold, fuse, and raise the opset to at least `opset`.
+
+    Args:
+        recorded: The dump's tensors, by their names in the model's file.
+        fixed: The inputs that always have one value.
+        supplied: The inputs that have an initializer, and that the data or a carried state overrides.
+    """
+    graph, notes = ModelGraph.of(index), []
+    _settle_inputs(graph, fixed, supplied)
+    if any(constant.dtype == np.float16 for constant in graph.constants.values()):
+        float16.widen(graph)
+        notes.append("What was float16 and is not quantized is now float32; inputs and outputs keep their types.")
+    unfuse.unfuse(graph)
+    open_inputs = {name: value for name, value in fixed.items() if name in graph.main.inputs}
+    decided = {name: fixed[name] for name in sorted(fold.fold(graph, open_inputs))}
+    for name, value in decided.items():
+        notes.append(f"Only the branch for {name}={value.tolist()} remains: the model refuses any other value.")
+    shapes, before = proto.shapes(graph), None
+    if graph.opsets.get("", opset) < opset:
+        original = graph.copy()[0]
+        if upgrade.upgrade(graph, opset, shapes):
+            before, shapes = original, proto.shapes(graph)
+    fuse.fuse(graph, shapes)
+    return Prepared(graph, shapes, observe(graph, shapes, index, recorded), notes, decided, before)
+
+
+def refuse_quantized(index: Index) -> None:
+    """Rounding twice would lose accuracy for nothing."""
+    ours = index.model.proto.producer_name == "calib"
+    if ours or any(node.operator in _QUANTIZED for node in index.main.walk()):
+        raise CalibError(f"{index.model.path} is already quantized: start from the float model")
+
+
+def _settle_inputs(graph: ModelGraph, fixed: Mapping[str, Any], supplied: Collection[str]) -> None:
+    """An input that has an initializer becomes a constant, unless samples supply it."""
+    main = graph.main
+    for name in filter(graph.constants.__contains__, main.inputs):
+        if name in fixed:
+            graph.constants[name] = Constant.of(np.asarray(fixed[name]))
+        if name in supplied:
+            graph.defaults[name] = graph.constants.pop(name)
+    kept = [pair for pair in zip(main.inputs, main.input_types, strict=True) if pair[0] not in graph.constants]
+    main.inputs, main.input_types = [name for name, _ in kept], [type_ for _, type_ in kept]

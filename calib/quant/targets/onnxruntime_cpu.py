@@ -1,0 +1,102 @@
+"""ONNX Runtime's CPU provider, on x86 and on Arm."""
+
+import platform
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from onnx import numpy_helper, parser
+
+from calib.exec.graph import operators
+from calib.exec.run.runtime import Runtime
+from calib.exec.run.whole import WholeModel
+from calib.quant.graph.model import ModelGraph
+from calib.quant.graph.proto import Shapes
+from calib.quant.targets.target import OperatorRule, Speeds, Target
+
+RULES = {
+    # A convolution has an integer kernel only with an integer output. A matrix product has one with a float output.
+    **dict.fromkeys(("Conv", "Add"), OperatorRule("own")),
+    **dict.fromkeys(("ConvTranspose", "MatMul", "Gemm"), OperatorRule("float")),
+    **dict.fromkeys((*operators.RESHAPING, "Transpose", "MaxPool"), OperatorRule("shared")),
+}
+
+
+def _is_dequantized(graph: ModelGraph, name: str) -> bool:
+    source = graph.producer(name)
+    return source is not None and source.operator == "DequantizeLinear"
+
+
+def keep_pools_in_float(graph: ModelGraph, shapes: Shapes) -> None:
+    """ONNX Runtime would round ahead of a float MaxPool, and pool in integers with a kernel many times slower.
+
+    A Clip that is too wide to change any number stands in its way.
+    """
+    for node in graph.nodes():
+        if node.operator != "MaxPool" or _is_dequantized(graph, node.inputs[0]):
+            continue
+        if any(reader.operator == "QuantizeLinear" for reader in graph.readers(node.outputs[0])):
+            widest = np.finfo(np.float32).max
+            graph.follow(node, "pooled", "Clip", [graph.add_constant("end", np.array(e)) for e in (-widest, widest)])
+
+
+def subtract_biases(graph: ModelGraph, shapes: Shapes) -> None:
+    """ONNX Runtime would merge a MatMul and its Add into a Gemm with a float bias, and then run that in float.
+
+    It does so only where it can see the input as a matrix, which an open size among three axes prevents.
+    """
+
+    def is_open(name: str) -> bool:
+        return not all(isinstance(size, int) for size in shapes.get(name, ()))
+
+    varies = any(map(is_open, graph.main.inputs))
+    for node in graph.nodes():
+        if node.operator != "MatMul" or not _is_dequantized(graph, node.inputs[1]):
+            continue
+        product = node.outputs[0]
+        adder = graph.only_reader(product)
+        if not adder or adder.operator != "Add" or graph.computed(adder) != [product]:
+            continue
+        if not (varies and len(shapes.get(adder.outputs[0], ())) > 2 and is_open(adder.outputs[0])):
+            [bias] = (name for name in adder.inputs if name != product)
+            adder.operator = "Sub"
+            graph.set_inputs(adder, [product, graph.add_constant(f"{bias}_negated", -graph.constants[bias].load())])
+
+
+_VNNI = Speeds(0.0145, 0.0045, 0.06, 0.06, 0.03, 0.12, 0.15, 500)
+_X86 = Target(
+    "x86-vnni",
+    "x86 with VNNI",
+    RULES,
+    folds_casts=True,
+    dynamic=True,
+    speeds=_VNNI,
+    workarounds=(keep_pools_in_float, subtract_biases),
+)
+TARGETS = (
+    _X86,
+    # Before VNNI, pairs of uint8 x int8 products are summed in 16 bits, which saturate. Four products then take three
+    # instructions, where VNNI takes one.
+    replace(
+        _X86,
+        name="x86",
+        title="x86 without VNNI",
+        weight_limit=64,
+        speeds=_VNNI._replace(float_product=0.029, integer_product=0.02),
+    ),
+    # Arm's dot product instructions do four times the work of a float one, as VNNI does.
+    replace(_X86, name="arm", title="Arm", activations="int8"),
+)
+
+
+@cache
+def this_machine() -> Target:
+    """Ask the kernel itself, since its choice of instructions is what matters and CPU flags are not portable."""
+    vnni, plain, target = TARGETS
+    if not platform.machine().lower().startswith(("arm", "aarch")):
+        text = "g (uint8[4,64] x) => (int32[4,16] y) { y = MatMulInteger(x, w) }"
+        model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 13]> {text}')
+        model.graph.initializer.append(numpy_helper.from_array(np.full((64, 16), 127, np.int8), "w"))
+        sums = WholeModel(model, Runtime()).run({"x": np.full((4, 64), 255, np.uint8)})["y"]
+        target = vnni if (sums == 64 * 255 * 127).all() else plain
+    return replace(target, title=f"this CPU ({target.title})")

@@ -1,0 +1,68 @@
+"""The description of a runtime that the passes and the emitter go by."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from calib.core.encoding import ACTIVATION_TYPES
+from calib.quant.graph.model import ModelGraph
+from calib.quant.graph.proto import Shapes
+
+
+class OperatorRule(NamedTuple):
+    """How an operator's output is encoded when the operator runs in integers."""
+
+    output: Literal["float", "own", "shared"]
+    """It stays in float, has a range of its own, or has its input's encoding."""
+
+
+class Speeds(NamedTuple):
+    """Nanoseconds on one core, for the cost model. Only their ratios matter."""
+
+    float_product: float
+    """For a multiply-add."""
+    integer_product: float
+    float_depthwise: float
+    """For a multiply-add of a depthwise convolution."""
+    integer_depthwise: float
+    weight_byte: float
+    """To stream a byte of weights, which is what bounds a layer with few rows."""
+    conv_element: float
+    """For an integer convolution to requantize an output."""
+    conversion: float
+    """To quantize or dequantize a value."""
+    operation: float
+    """To start any operation."""
+
+
+Workaround = Callable[[ModelGraph, Shapes], None]
+"""Rewrites a finished model so that one runtime loads it, or runs it fast. What it computes does not change."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Every fact about a runtime."""
+
+    name: str
+    title: str
+    rules: Mapping[str, OperatorRule]
+    """By operator. One that is absent runs in float. A layer's own input is rounded for it; any other operator runs in
+    integers only if its inputs are rounded already."""
+    activations: str = "uint8"
+    symmetric: bool = False
+    types: tuple[str, ...] = ACTIVATION_TYPES
+    """The types that activations may have."""
+    always_symmetric: bool = False
+    weight_limit: int = 127
+    """The largest magnitude of a weight that meets an 8-bit activation."""
+    integer_bias: bool = True
+    """Whether a bias is stored in int32, on the product of the input's scale and the weights'."""
+    absorbed: frozenset[str] = frozenset({"Relu", "Clip"})
+    """Activation functions that the rounding after an operator applies for free, since its range ends where they do."""
+    folds_casts: bool = False
+    """Whether weights that meet floats are stored as Mul(Cast(int8), scale), which the runtime folds when it loads."""
+    dynamic: bool = False
+    """Whether a layer still runs in integers when its input's scale is found at run time."""
+    speeds: Speeds | None = None
+    """None if integers are always taken to be faster."""
+    workarounds: tuple[Workaround, ...] = ()

@@ -1,0 +1,1 @@
+"""Ways to turn the weights of a layer into integers."""

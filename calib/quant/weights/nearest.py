@@ -1,0 +1,31 @@
+"""Round each weight to the nearest level, with a scale for each output channel."""
+
+import numpy as np
+
+from calib.core.encoding import Array, Encoding
+from calib.quant.graph.constant import Constant, along, peaks
+from calib.quant.graph.layers import Layer
+from calib.quant.plan import QuantPlan, RoundedWeights
+
+_MOST_BIAS = 2.0**30
+"""In steps. A bias is stored in 32 bits, on a grid that is the product of the input's and the weights'."""
+
+
+def encoding(plan: QuantPlan, sharing: list[Layer], weight: Array) -> Encoding:
+    """For layers that share these weights. The largest of each channel gets the last level."""
+    integer = [layer for layer in sharing if plan.layers[layer].mode == "integer"]
+    inputs = [plan.encoding(layer.input) for layer in integer]
+    limit = plan.target.weight_limit if any(each.bits == 8 for each in inputs) else 127
+    chosen = Encoding.of_peaks(peaks(weight, sharing[0].summed_axes), limit)
+    scale = chosen.scale
+    for layer, source in zip(integer, inputs, strict=True):
+        if (bias := layer.bias) is not None and plan.target.integer_bias and not source.dynamic:
+            least = np.abs(bias) / (source.scale * _MOST_BIAS)
+            scale = np.maximum(scale, along(least, layer.axes.weight_output or 0, weight.ndim))
+    return Encoding.of_scale(scale, chosen.dtype, limit)
+
+
+def rounded(plan: QuantPlan, sharing: list[Layer], weight: Array) -> RoundedWeights:
+    """The weights of these layers."""
+    chosen = encoding(plan, sharing, weight)
+    return RoundedWeights(chosen, Constant.of(chosen.quantize(weight)))
