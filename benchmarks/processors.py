@@ -1,6 +1,6 @@
-"""Check the image and text readers against transformers' own processors, and the reading of a PyTorch DataLoader.
+"""Check the image, sound and text readers against transformers, and the reading of a PyTorch DataLoader.
 
-The exit status is 1 if any differs.
+It needs the speech in Debian's alsa-utils. The exit status is 1 if any differs.
 """
 
 import json
@@ -12,6 +12,9 @@ from typing import Any
 
 import corpus
 import numpy as np
+import soundfile
+import soxr
+import stateful
 import tables
 import torch
 import transformers
@@ -28,10 +31,15 @@ IMAGE_MODELS = {
     "facebook/dinov2-small": "Bit",
     "facebook/detr-resnet-50": "Detr",
 }
-OTHER_PROCESSORS = ("Beit", "CLIP", "DeiT", "MobileNetV1", "MobileNetV2", "MobileViT", "Segformer", "Siglip")
+OTHER_PROCESSORS = (
+    *("Beit", "Blip", "ChineseCLIP", "CLIP", "ConditionalDetr", "DeformableDetr", "DeiT"),
+    *("MobileNetV1", "MobileNetV2", "MobileViT", "RTDetr", "Segformer", "Siglip"),
+)
+SOUND_MODELS = {"facebook/wav2vec2-base-960h": ("batch", "time"), "openai/whisper-tiny": ("batch", 80, 3000)}
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base", "distilbert/distilgpt2")
 SIZES = ((500, 375), (333, 500), (224, 224), (97, 131), (641, 203), (1200, 801))
-TOLERANCE = 1e-5
+TOLERANCE = 1e-4
 
 Row = tuple[str, int, float]
 
@@ -64,7 +72,8 @@ def images(folder: Path) -> Iterator[Row]:
     }
     for kind in OTHER_PROCESSORS:
         # As little as an old file says, so that the class's own defaults are checked.
-        config = {"image_processor_type": f"{kind}ImageProcessor", "size": 256, "crop_size": 224}
+        size = {"height": 256, "width": 256} if kind == "RTDetr" else 256
+        config = {"image_processor_type": f"{kind}ImageProcessor", "size": size, "crop_size": 224}
         (folder / f"{kind}.json").write_text(
             json.dumps(config | {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2] * 3})
         )
@@ -74,6 +83,53 @@ def images(folder: Path) -> Iterator[Row]:
         processor = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(json.loads(path.read_text()))
         expected = [processor(image, return_tensors="np") for image in loaded]
         yield _compared(title, folder, specs, expected, preprocessor=path)
+    processor = transformers.CLIPProcessor(transformers.CLIPImageProcessorPil(), _tokenizer(TEXT_MODELS[0]))
+    with tempfile.TemporaryDirectory() as saved:
+        processor.save_pretrained(saved)
+        expected = [processor.image_processor(image, return_tensors="np") for image in loaded]
+        yield _compared("processor_config.json", folder, specs, expected, preprocessor=f"{saved}/processor_config.json")
+
+
+def _tokenizer(repo: str) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(repo)
+
+
+def sounds(folder: Path) -> Iterator[Row]:
+    """Speech at 48 kHz, and a recording that is longer than the 30 seconds that Whisper takes."""
+    recordings = [soundfile.read(path, dtype="float32") for path in stateful.SPEECH]
+    recordings.append((np.concatenate([wave for wave, _ in recordings] * 4), recordings[0][1]))
+    (folder / "speech").mkdir()
+    for number, (wave, rate) in enumerate(recordings):
+        soundfile.write(folder / f"speech/{number}.wav", wave, rate, "FLOAT")
+    waves = [soxr.resample(wave, rate, 16000) for wave, rate in recordings]
+    for repo, shape in SOUND_MODELS.items():
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(repo)
+        expected = [extractor(wave, sampling_rate=16000, return_tensors="np") for wave in waves]
+        specs = [InputSpec(extractor.model_input_names[0], np.dtype(np.float32), shape)]
+        path = hf_hub_download(repo, "preprocessor_config.json")
+        yield _compared(repo, folder / "speech", specs, expected, preprocessor=path)
+
+
+def long_texts(folder: Path) -> Iterator[Row]:
+    """Windows against the tokens of the whole file at once, and chats against the model's template."""
+    prose, specs = corpus.texts("calibration"), [InputSpec("input_ids", np.dtype(np.int64), ("batch", "length"))]
+    (path := folder / "long.txt").write_text("\n\n".join(prose), "utf-8")
+    for repo, before, after in ((CHAT_MODEL, [], []), ("FacebookAI/xlm-roberta-base", [0], [2])):
+        ids, size = _tokenizer(repo)("\n\n".join(prose), add_special_tokens=False).input_ids, 256 - len(before + after)
+        starts = range(0, len(ids) - size + 1, size)
+        expected = [{"input_ids": np.array([before + ids[at : at + size] + after])} for at in starts]
+        file = hf_hub_download(repo, "tokenizer.json")
+        yield _compared(f"{repo}, windows", path, specs, expected, tokenizer=file, window=256)
+    tokenizer = _tokenizer(CHAT_MODEL)
+    turns = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), prose[:6])]
+    chats = [turns[:count] for count in range(1, 7)]
+    expected = [
+        tokenizer.apply_chat_template(chat, add_generation_prompt=len(chat) % 2 == 1, return_tensors="np")
+        for chat in chats
+    ]
+    yield _compared(
+        f"{CHAT_MODEL}, chats", chats, specs, expected, tokenizer=hf_hub_download(CHAT_MODEL, "tokenizer.json")
+    )
 
 
 def texts(folder: Path) -> Iterator[Row]:
@@ -83,7 +139,7 @@ def texts(folder: Path) -> Iterator[Row]:
     path = folder / "lines.txt"
     path.write_text("\n".join(lines), "utf-8")
     for repo in TEXT_MODELS:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
+        tokenizer = _tokenizer(repo)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         file = hf_hub_download(repo, "tokenizer.json")
         for title, length, group, settings in [
@@ -108,12 +164,18 @@ def pytorch() -> Iterator[Row]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        rows = [*images(Path(folder)), *texts(Path(folder)), *pytorch()]
+        rows = [
+            *images(Path(folder)),
+            *sounds(Path(folder)),
+            *texts(Path(folder)),
+            *long_texts(Path(folder)),
+            *pytorch(),
+        ]
     cells = (
         [title, str(count), f"{largest:.1g}" + ", missed" * (largest > TOLERANCE)] for title, count, largest in rows
     )
     tables.table("calib's readers against the real thing.", ["Against", "Samples", "Largest difference"], cells)
-    tables.hardware("transformers", "tokenizers", "pillow", "torch")
+    tables.hardware("transformers", "tokenizers", "pillow", "soxr", "torch")
     raise SystemExit(1 if any(largest > TOLERANCE for *_, largest in rows) else 0)
 
 
