@@ -40,6 +40,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base", "distilbert/distilgpt2")
 SIZES = ((500, 375), (333, 500), (224, 224), (97, 131), (641, 203), (1200, 801))
 TOLERANCE = 1e-4
+"""transformers computes Whisper's spectrogram in float32, which takes most of this."""
 
 Row = tuple[str, int, float]
 
@@ -115,10 +116,12 @@ def long_texts(folder: Path) -> Iterator[Row]:
     prose, specs = corpus.texts("calibration"), [InputSpec("input_ids", np.dtype(np.int64), ("batch", "length"))]
     (path := folder / "long.txt").write_text("\n\n".join(prose), "utf-8")
     for repo, before, after in ((CHAT_MODEL, [], []), ("FacebookAI/xlm-roberta-base", [0], [2])):
-        ids, size = _tokenizer(repo)("\n\n".join(prose), add_special_tokens=False).input_ids, 256 - len(before + after)
+        # AutoTokenizer would put its class's own steps in place of some in the file.
+        file, size = hf_hub_download(repo, "tokenizer.json"), 256 - len(before + after)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=file)
+        ids = tokenizer("\n\n".join(prose), add_special_tokens=False).input_ids
         starts = range(0, len(ids) - size + 1, size)
         expected = [{"input_ids": np.array([before + ids[at : at + size] + after])} for at in starts]
-        file = hf_hub_download(repo, "tokenizer.json")
         yield _compared(f"{repo}, windows", path, specs, expected, tokenizer=file, window=256)
     tokenizer = _tokenizer(CHAT_MODEL)
     turns = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), prose[:6])]

@@ -21,7 +21,7 @@ from calib.exec.run.executor import Executor, Settings
 from calib.exec.stats import workers as threads
 from calib.runs.journal import Journal, Part
 
-_PATH_OPTIONS = ("tokenizer", "preprocessor")
+_PATH_OPTIONS = ("tokenizer", "preprocessor", "classes")
 
 
 class SharedData(NamedTuple):
