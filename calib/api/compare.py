@@ -17,9 +17,8 @@ from calib.comparison.running import ModelPair
 from calib.comparison.scorecard import Judge, Scorecard
 from calib.core.arguments import public
 from calib.core.errors import CalibError
-from calib.exec.graph import indexing
+from calib.exec.graph import indexing, signature
 from calib.exec.graph.load import load
-from calib.exec.run.execution_plan import ExecutionPlan, PlanOptions
 from calib.exec.run.executor import memory_bytes
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.runtime import Runtime, configure
@@ -69,12 +68,10 @@ def compare(
     runtime = replace(configure(settings.providers, settings.custom_ops), threads=threads or cpus())
     on_cpu = replace(runtime, providers=Runtime().providers)
     budget = memory_bytes(settings.memory)
-    models = [load(model_in(opening.model_path(source))) for source in (model, quantized)]
-    plan = ExecutionPlan(models[:1], PlanOptions(on_cpu, minmax_only=True, memory=budget, shortcuts=False))
-    reference, candidate = plan.analyses[0].index, indexing.index(models[1])
+    reference, candidate = (indexing.index(load(model_in(opening.model_path(each)))) for each in (model, quantized))
 
-    specs = Interface(reference, candidate).narrowed(plan.inputs(0))
-    state = State(specs, plan.outputs(0), settings.carry, settings.fixed)
+    specs = Interface(reference, candidate).narrowed(signature.inputs(reference))
+    state = State(specs, reference.main.outputs, settings.carry, settings.fixed)
     judge = Judge(reference, state.carry, output)
     notes: list[str] = []
     dataset = open_dataset(data, state.inputs, **data_options)

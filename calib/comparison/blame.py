@@ -31,6 +31,8 @@ MOST_SAMPLES = 8
 WORK = 3e11
 """The multiply-adds to spend, about ten seconds of one core. A large model gets `_LEAST_TRIALS` on one sample."""
 _LEAST_TRIALS = 32
+_ENOUGH_TRIALS = 64
+"""Past this many, further samples are worth more than further trials."""
 _MOST_TRIALS = 400
 _AT_ONCE = 4
 """Trials that are chosen together, so that they can run side by side."""
@@ -84,7 +86,9 @@ def blame(
     hybrid, baselines = _prepare(reference, quantized, judge, feeds, replace(runtime, threads=1), memory)
     # A trial starts at its first site, so on average it is half a run.
     affordable = WORK / max(hybrid.work(first := next(baselines)) / 2, 1)
-    count = min(affordable // max(len(hybrid.sites), 1), memory // max(weight(first), 1), MOST_SAMPLES)
+    count = min(
+        affordable // min(max(len(hybrid.sites), 1), _ENOUGH_TRIALS), memory // max(weight(first), 1), MOST_SAMPLES
+    )
     samples = [first, *islice(baselines, max(int(count) - 1, 0))]
     local = _local_noise(hybrid, samples)
     sites = [site for site in hybrid.sites if local[site] > _FLOAT_ROUNDING]

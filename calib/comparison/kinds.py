@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.comparison.traits import CONVOLUTIONS, LINEAR, OutputTraits
+from calib.comparison.traits import LINEAR, OutputTraits
+from calib.exec.graph.operators import CONVOLUTIONS, NORMALIZATIONS, POOLS
 
 Kind = Literal[
     "logits",
@@ -27,7 +28,6 @@ Kind = Literal[
 CLASSIFYING: tuple[Kind, ...] = ("logits", "probabilities", "language-model logits")
 """The kinds whose answer is the largest value of a row."""
 
-_POOLING = {"GlobalAveragePool", "GlobalMaxPool", "AveragePool", "ReduceMean"}
 _NAMES: dict[Kind, str] = {
     "boxes": "box|coord|keypoint|landmark",
     "embedding": "embed|hidden|feature|pooler|pooled|latent",
@@ -80,7 +80,7 @@ def classify(traits: OutputTraits, values: NDArray[Any]) -> OutputForm:
     if one_track and (named == "sound" or (synthesized and (len(shape) == 3 or shape[-1] > 4096))):
         return OutputForm("sound")
     one_vector = len(shape) in (2, 3) or (len(shape) == 4 and shape[2:] == (1, 1))
-    if one_vector and (_is_round(width) or any("Norm" in operator for operator in traits.ends)):
+    if one_vector and (_is_round(width) or traits.ends & NORMALIZATIONS):
         return OutputForm("embedding")
     if one_vector and width > 1 and not traits.joined and width != 4 and (linear or _pooled(traits, shape)):
         return OutputForm("logits", axis)
@@ -94,7 +94,7 @@ def _is_round(width: int) -> bool:
 
 def _pooled(traits: OutputTraits, shape: tuple[int, ...]) -> bool:
     """Whether a classifier made of convolutions alone could have given it."""
-    return len(shape) != 3 and bool(traits.ends) and traits.ends <= _POOLING | CONVOLUTIONS
+    return len(shape) != 3 and bool(traits.ends) and traits.ends <= POOLS | CONVOLUTIONS | {"ReduceMean"}
 
 
 def _axis_that_sums_to_one(values: NDArray[Any]) -> int | None:

@@ -108,7 +108,10 @@ class OutputMeter:
             self._low, self._high = min(self._low, float(ours.min())), max(self._high, float(ours.max()))
         elif self.kind == "scores":
             self._count_scores(ours, theirs)
-        return min([sums.sqnr, *(part.sqnr for part in self._count_channels(wanted, actual))])
+        # A sample with nothing to detect has no signal. Its scores' error is set against one faint detection.
+        parts = self._count_channels(wanted, actual)
+        own = decibels(max(sums.signal, _CONFIDENT**2), sums.noise) if self.kind == "scores" else sums.sqnr
+        return min([own, *(decibels(max(p.signal, _CONFIDENT**2 * p.scores), p.noise) for p in parts)])
 
     def result(self, judged: bool) -> OutputError:
         """The figures so far."""

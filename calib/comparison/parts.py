@@ -18,9 +18,15 @@ _ENOUGH = 8
 class OutputPart(NamedTuple):
     """Channels of like scale."""
 
-    sqnr: float
+    signal: float
+    noise: float
     channels: NDArray[np.intp]
     scores: bool
+
+    @property
+    def sqnr(self) -> float:
+        """In dB."""
+        return decibels(self.signal, self.noise)
 
 
 class ChannelSums:
@@ -56,5 +62,5 @@ class ChannelSums:
             whole = energy[group].sum()
             spread = whole - np.square(total[group]).sum() / self.count
             signal = spread if self.count >= _ENOUGH and spread > 1e-9 * whole else whole
-            found.append(OutputPart(decibels(signal, noise[group].sum()), np.sort(group), bool(scores[group[0]])))
+            found.append(OutputPart(signal, noise[group].sum(), np.sort(group), bool(scores[group[0]])))
         return found

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain, zip_longest
+from pathlib import Path
 from typing import Any
 
 from calib.comparison import generation, latency
@@ -45,8 +47,15 @@ class ModelPair:
         ]
         self._stopwatch = latency.Stopwatch(self._on_cpu)
         self._seconds = 0.0
-        self.feeds: list[Feed] = []
-        """A few samples from all over the data, with every input of the float model."""
+        self._spread: dict[int, Feed] = {}
+        self._worst: list[tuple[float, int, Feed]] = []
+
+    @property
+    def feeds(self) -> list[Feed]:
+        """A few samples with every input of the float model: by turns the worst, and ones from all over the data."""
+        worst = [(position, feed) for _, position, feed in self._worst]
+        turns = chain.from_iterable(zip_longest(worst, self._spread.items()))
+        return list(dict(filter(None, turns)).values())[:MOST_SAMPLES]
 
     def run(self, dataset: Dataset, scorecard: Scorecard, progress: Callable[[int, int | None], None] | None) -> None:
         """Score every sample. Each model carries its own state."""
@@ -60,12 +69,15 @@ class ModelPair:
                 wanted, actual = self._stopwatch.run(ours, self._calls(ours, theirs, self._names))
                 actual = self._interface.decoded(actual)
                 carried = [self._state.following(outputs) for outputs in (wanted, actual)]
-                scorecard.add(wanted, actual, feed=ours, name=sample.name, truth=sample.labels, padding=sample.padding)
+                sqnr = scorecard.add(
+                    wanted, actual, feed=ours, name=sample.name, truth=sample.labels, padding=sample.padding
+                )
             except CalibError as error:
                 raise CalibError(f"sample {sample.position} ({sample.name}): {error}") from error
             del wanted, actual  # A language model's logits are large.
-            if count % stride == 0 and len(self.feeds) < MOST_SAMPLES:
-                self.feeds.append(ours)
+            if count % stride == 0 and len(self._spread) < MOST_SAMPLES:
+                self._spread[count] = ours
+            self._worst = sorted([*self._worst, (sqnr, count, ours)])[: MOST_SAMPLES // 2]
             if progress:
                 progress(count + 1, dataset.count)
         self._seconds = time.perf_counter() - started
@@ -78,7 +90,7 @@ class ModelPair:
             for index, best in zip(self._indexes, self._stopwatch.result(seconds), strict=True)
         )
         logits = next((name for name, e in scorecard.outputs.items() if e.kind == "language-model logits"), None)
-        feed = self.feeds[0]
+        feed = self._spread[0]
         if logits is None or not generation.cache_inputs(feed, dict.fromkeys(self._models[0].outputs)):
             return reference, quantized
         tokens = next(iter(self._judge.traits[logits].vocabularies.values()))
@@ -103,5 +115,5 @@ class ModelPair:
         return partial(reference.run, ours, names), partial(quantized.run, self._interface.feed(theirs), names)
 
 
-def _files(index: Index) -> set[Any]:
+def _files(index: Index) -> set[Path]:
     return {file.resolve() for file in index.model.files}

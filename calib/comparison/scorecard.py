@@ -84,8 +84,8 @@ class Scorecard:
         name: str = "",
         truth: Any = None,
         padding: int = 0,
-    ) -> None:
-        """Count one sample, from each model's outputs by name.
+    ) -> float:
+        """Count one sample, from each model's outputs by name, and give its own SQNR.
 
         Args:
             feed: The sample's inputs, which show its padding and a language model's tokens.
@@ -95,6 +95,7 @@ class Scorecard:
         if padding and feed:
             wanted, actual, feed = (without_filler(each, feed, padding) for each in (wanted, actual, feed))
         name = name or f"sample {self.samples}"
+        own: dict[str, float] = {}
         for output, traits in self._judge.traits.items():
             ours, theirs = as_array(wanted.get(output)), as_array(actual.get(output))
             if ours is None or output not in actual:
@@ -105,6 +106,7 @@ class Scorecard:
                 self._forms[output] = OutputForm("cache") if cache else classify(traits, ours)
                 self._meters[output] = OutputMeter(traits, self._forms[output])
             sqnr = self._meters[output].add(ours, ours.reshape(-1)[:0] if theirs is None else theirs, feed or {})
+            own[output] = sqnr
             if sqnr < math.inf and output in self._judge.needed:
                 kept = [*self._worst.get(output, ()), SampleError(name, sqnr, output)]
                 self._worst[output] = sorted(kept, key=lambda sample: sample.sqnr)[:WORST_KEPT]
@@ -118,6 +120,7 @@ class Scorecard:
                     raise
                 self._accuracy, self._unusable_labels = None, f"Accuracy was not measured: {error}."
         self.samples += 1
+        return min((own[output] for output in self._judged() if output in own), default=math.inf)
 
     @property
     def notes(self) -> list[str]:

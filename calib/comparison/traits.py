@@ -4,29 +4,19 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from calib.exec.graph import elements
+from calib.exec.graph import elements, operators
 from calib.exec.graph.nodes import Index, Node
 
-LINEAR = {"MatMul", "Gemm", "FusedMatMul", "FusedGemm", "MatMulNBits", "LinearClassifier"}
-CONVOLUTIONS = {"Conv", "ConvTranspose", "FusedConv"}
-_LAYERS = LINEAR | CONVOLUTIONS | {"LSTM", "GRU", "RNN", "Einsum", "Attention"}
-_MOVING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout", "Slice", "Split"}
-_MOVING |= {"ZipMap", "Resize", "Upsample", "Gather"}
+LINEAR = operators.MATMULS | operators.GEMMS | {"com.microsoft.MatMulNBits", "ai.onnx.ml.LinearClassifier"}
+_LAYERS = LINEAR | operators.WEIGHTED | operators.RECURRENT | {"Einsum"}
+_MOVING = operators.RESHAPING | operators.PERMUTING | operators.SELECTING | operators.RESIZING
+_MOVING |= {"Identity", "Cast", "Dropout", "ai.onnx.ml.ZipMap"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 _SIZING_INPUTS = {
-    "NonMaxSuppression": (0, 1),
-    "NonZero": (0,),
-    "Unique": (0,),
-    "Compress": (1,),
-    "Range": (0, 1, 2),
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "Reshape": (1,),
-    "Tile": (1,),
-    "Pad": (1,),
-    "Slice": (1, 2),
-    "TopK": (1,),
-    "Loop": (0,),
+    **operators.SIZE_INPUTS,
+    **dict.fromkeys(("NonMaxSuppression", "NonZero", "Unique"), slice(None)),
+    **dict.fromkeys(("Compress", "Reshape", "Slice", "TopK"), slice(1, None)),
+    "Loop": slice(1),
 }
 """For each operator, the inputs whose values decide the shape of its result."""
 _CACHE_NAME = re.compile(r"(^|[^a-z])(presents?|past|cache[ds]?)([^a-z]|$)")
@@ -55,11 +45,11 @@ def output_traits(index: Index) -> dict[str, OutputTraits]:
     """By name, in the model's order."""
     constants, vocabularies = index.constants(), _vocabularies(index)
     resized, reordered = _data_dependent(index)
-    softmaxes = (node for node in index.main.nodes if node.operator in ("Softmax", "LogSoftmax"))
+    softmaxes = (node for node in index.main.nodes if node.operator in operators.SOFTMAXES)
     before_softmax = {node.inputs[0] for node in softmaxes if node.attribute("axis", -1) == -1}
     found = {}
     for output, value in zip(index.model.proto.graph.output, index.main.outputs, strict=True):
-        ends = {node.proto.op_type for node in _ends(index, value, constants)}
+        ends = {node.operator for node in _ends(index, value, constants)}
         shape = elements.shape(output.type)
         fixed_shape = shape is not None and all(isinstance(size, int) for size in shape)
         found[output.name] = OutputTraits(
@@ -86,7 +76,7 @@ def _ends(index: Index, output: str, constants: set[str]) -> Iterator[Node]:
         computed = [source for source in node.inputs if source and source not in constants]
         if node.operator == "If":
             waiting += [body.outputs[node.outputs.index(value)] for body in node.bodies.values()]
-        elif node.proto.op_type in _MOVING:
+        elif node.operator in _MOVING:
             waiting += node.inputs[:1]
         elif node.operator in _ARITHMETIC and len(computed) == 1:
             waiting += computed
@@ -107,13 +97,13 @@ def _data_dependent(index: Index) -> tuple[set[str], set[str]]:
     resized: set[str] = set()
     reordered: set[str] = set()
     for node in index.main.walk():
-        operator, outputs = node.proto.op_type, [value for value in node.outputs if value]
+        operator, outputs = node.operator, [value for value in node.outputs if value]
         reads = [*node.reads, *(value for body in node.bodies.values() for value in body.outputs)]
         if operator in _LAYERS or (operator not in ("Shape", "Size") and not computed.isdisjoint(reads)):
             computed.update(outputs)
         if operator.startswith("Scatter"):  # It puts what was picked back in its place, as a mixture of experts does.
             reads = node.inputs[:1]
-        sizing = [value for at, value in enumerate(node.inputs) if at in _SIZING_INPUTS.get(operator, ())]
+        sizing = node.inputs[_SIZING_INPUTS.get(operator, slice(0))]
         if not computed.isdisjoint(sizing) or not resized.isdisjoint(reads):
             resized.update(outputs)
         if operator == "TopK" and node.inputs[0] in computed:
