@@ -2,16 +2,17 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from calib.api import opening
-from calib.api.data import open_dataset, set_files
+from calib.api.data import folder_options, inherit_options, open_dataset, set_files
 from calib.api.opening import Libraries, ModelSource, Providers
 from calib.comparison.blame import Blame, blame
-from calib.comparison.interface import Interface
+from calib.comparison.interface import Interface, metadata
 from calib.comparison.result import Comparison
 from calib.comparison.running import ModelPair
 from calib.comparison.scorecard import Judge, Scorecard
@@ -19,6 +20,7 @@ from calib.core.arguments import public
 from calib.core.errors import CalibError
 from calib.exec.graph import indexing, signature
 from calib.exec.graph.load import load
+from calib.exec.graph.nodes import Index
 from calib.exec.run.executor import memory_bytes
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.runtime import Runtime, configure
@@ -68,15 +70,16 @@ def compare(
     runtime = replace(configure(settings.providers, settings.custom_ops), threads=threads or cpus())
     on_cpu = replace(runtime, providers=Runtime().providers)
     budget = memory_bytes(settings.memory)
-    reference, candidate = (indexing.index(load(model_in(opening.model_path(each)))) for each in (model, quantized))
+    paths = [opening.model_path(source) for source in (model, quantized)]
+    reference, candidate = (indexing.index(load(model_in(path))) for path in paths)
 
     specs = Interface(reference, candidate).narrowed(signature.inputs(reference))
     state = State(specs, reference.main.outputs, settings.carry, settings.fixed)
     judge = Judge(reference, state.carry, output)
-    notes: list[str] = []
-    dataset = open_dataset(data, state.inputs, **data_options)
+    options, notes = _data_options(paths, candidate, data, data_options)
+    dataset = open_dataset(data, state.inputs, **options)
     if report is not None:
-        inputs = [*models[0].files, *models[1].files, *dataset.files, *set_files(set)]
+        inputs = [*reference.model.files, *candidate.model.files, *dataset.files, *set_files(set)]
         outputs.check(Path(report), kinds.REPORT, inputs, force=force)
     needs_labels = max_drop is not None or any(data_options.get(name) is not None for name in ("labels", "classes"))
     scorecard = judge.scorecard(dataset.classes, needs_labels=needs_labels)
@@ -113,6 +116,20 @@ def compare(
     if report is not None:
         outputs.write_text(Path(report), verdict.page(result.as_json()))
     return result
+
+
+def _data_options(
+    paths: list[Path], quantized: Index, data: Any, given: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The user's options, over those that the model was calibrated with, over a model folder's; and notes on that."""
+    options, notes = given, list[str]()
+    if recorded := metadata(quantized).get("calib.data_options"):
+        options, notes, cautions = inherit_options(recorded, data, given, paths)
+        for caution in cautions:
+            warnings.warn(caution, stacklevel=4)
+    for folder in filter(Path.is_dir, paths):
+        options = folder_options(folder, data, given.get("pattern")) | options
+    return options, notes
 
 
 def _after(samples: int, progress: Callable[[int, int | None], None] | None) -> Callable[[int, int], None] | None:

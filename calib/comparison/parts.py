@@ -37,7 +37,8 @@ class ChannelSums:
         ours = ours.astype(np.float64)
         with np.errstate(all="ignore"):
             difference = theirs - ours
-            self.sums = np.stack([ours.sum(axis=1), np.vecdot(ours, ours), np.vecdot(difference, difference)])
+            squares = [np.einsum("ij,ij->i", rows, rows) for rows in (ours, difference)]
+            self.sums = np.stack([ours.sum(axis=1), *squares])
         self.count = ours.shape[1]
         self.bounded = (ours.min(axis=1) >= 0) & (ours.max(axis=1) <= 1)
 

@@ -135,8 +135,8 @@ def paired_interval(lost: int, gained: int, trials: int) -> tuple[float, float]:
 
 def _blocks(reference: Rows, actual: Rows) -> Iterator[tuple[Rows, Rows]]:
     """Large float32 arrays stay float32, which is twice as fast. The blocks' sums are added in float64."""
-    large = reference.size > _BLOCK and reference.dtype.kind == "f" and reference.dtype.itemsize <= 4
-    dtype = np.float32 if large else np.float64
+    large = reference.size > _BLOCK // 4 and reference.shape[1] > 1
+    dtype = np.float32 if large and reference.dtype in (np.float16, np.float32) else np.float64
     step = max(1, _BLOCK // max(reference.shape[1], 1))
     for start in range(0, len(reference) if reference.size else 0, step):
         wanted, got = (rows[start : start + step].astype(dtype, copy=False) for rows in (reference, actual))
@@ -152,4 +152,5 @@ def _exponentials(logits: Rows) -> tuple[Rows, NDArray[np.float64], NDArray[np.f
 
 
 def _dot(a: Rows, b: Rows) -> float:
-    return float(np.vdot(a, b))
+    # For float64, BLAS starts threads, which then spin and slow down the model that runs next.
+    return float(np.vdot(a, b) if a.dtype == np.float32 else np.einsum("ij,ij->", a, b))
