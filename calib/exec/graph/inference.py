@@ -40,6 +40,7 @@ def sizes(index: Index, nodes: Sequence[Node], known: Types, shapes: Mapping[str
     plain = [node for node in nodes if not node.bodies]
     inputs = outside(index, plain, known)
     inferred = known | given | _infer(index, plain, {value: given.get(value, inputs[value]) for value in inputs})
+    constants = index.constants()
     found: dict[str, int] = {}
 
     def measure(value: str, otherwise: int) -> int:
@@ -49,7 +50,7 @@ def sizes(index: Index, nodes: Sequence[Node], known: Types, shapes: Mapping[str
     for node in nodes:
         found.update({value: measure(value, 0) for value in node.reads if value not in found})
         # Where a shape depends on data, the best guess is that the result is as large as what it is made from.
-        largest = max((found[value] for value in node.reads if value not in index.weights), default=0)
+        largest = max((found[value] for value in node.reads if value not in constants), default=0)
         found.update({value: measure(value, largest) for value in node.outputs if value})
     return found
 
