@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from calib.core.dataset import Dataset, DatasetInfo, InputSpec
 from calib.core.errors import CalibError
-from calib.exec.stats.accumulator import digest
+from calib.exec.run.hashing import digest
 from calib.io.readers import files, labels, recorded, settings
 from calib.io.readers.arrays import npy
 from calib.io.readers.batching import Batcher

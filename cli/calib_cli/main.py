@@ -3,7 +3,6 @@
 import atexit
 import gc
 import io
-import os
 import signal
 import sys
 import warnings
@@ -47,7 +46,6 @@ def _calib(
 
 def main() -> None:
     """Run the command. Bad input ends it with one message and status 1, and a signal with 128 plus its number."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # Searching for garbage among the libraries' objects, at import and at exit, took a fifth of a short command.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

@@ -71,7 +71,7 @@ def parse(text: str) -> TypeProto:
 
 
 def spell(type_: TypeProto) -> str:
-    """Undo `parse`."""
+    """Write a type as ONNX Runtime does."""
     if type_.HasField("sequence_type"):
         return f"seq({spell(type_.sequence_type.elem_type)})"
     if type_.HasField("optional_type"):

@@ -12,7 +12,7 @@ from calib.exec.graph.nodes import Graph, Index, Node
 
 
 def fingerprints(index: Index) -> dict[str, bytes]:
-    """By value. Those of a body also depend on what decides how often it runs; no two random operators share one."""
+    """By value. In a body, a hash covers the inputs of the If or Loop too. Each random operator has its own."""
     found = {value: weight_hash(index.model, weight) for value, weight in index.weights.items()} | {"": b""}
     fed = [pair for pair in zip(index.main.inputs, index.main.input_types, strict=True) if pair[0] not in found]
     found.update({value: _hash("input", i, elements.element(type_)) for i, (value, type_) in enumerate(fed)})

@@ -40,9 +40,9 @@ class _Scope:
     subgraph: int = -1
     depth: int = 0
     values: ChainMap[str, str] = field(default_factory=ChainMap)
-    """The file's names to ours."""
+    """From a name in the file to the unique name of that value."""
     attributes: dict[str, AttributeProto] = field(default_factory=dict)
-    """Those of the function call that this lies in."""
+    """The attributes of the function call that this scope lies in."""
     keys: dict[str, Key] = field(default_factory=dict)
     skipped: str = ""
 
@@ -52,7 +52,7 @@ class _Indexer:
         proto = model.proto
         self.index, self.position = Index(model), position
         self.taken = {"": 0}
-        """Our names, numbered in order of definition. All of a graph's are defined before any in its bodies."""
+        """The unique names given so far, numbered in order. A graph's own come before those of its bodies."""
         self.functions = {(function.domain, function.name, function.overload): function for function in proto.functions}
         self.sizes: dict[int, int] = {}
         if self.size(proto.graph.node, 0) > MAX_NODES:

@@ -1,25 +1,26 @@
-"""Say which weights a tensor comes from, in a way that outlasts an optimizer.
+"""Hash the weights that each tensor is computed from, in a way that survives an optimizer's rewriting.
 
-One input cannot try every weight: it reads two rows of an embedding, stays within a Clip's bounds, and leaves some
-channels dead. These hashes notice a change all the same. They have 48 bits, so that a float64 holds one exactly.
+Comparing two models on one input misses some changes: the input reads only two rows of an embedding, stays within a
+Clip's bounds, and leaves some channels dead. These hashes catch those. They have 48 bits, so that a float64 holds one.
 """
 
 import numpy as np
 from onnx import TensorProto
 from onnx.numpy_helper import from_array
 
-from calib.exec.graph import elements, fingerprint
+from calib.exec.graph import elements, fingerprint, operators
 from calib.exec.graph.nodes import Index
 
-_KERNEL_INPUTS = {"Conv": 1, "ConvTranspose": 1, "MatMul": 1, "Gemm": 1, "Gather": 0}
+_KERNEL_INPUTS = {**{name: 1 for name in operators.WEIGHTED if "." not in name}, "Gather": 0}
+"""The position of the matrix, filter or table. Fused operators are left out, as their weights have been rewritten."""
 _SCALING = {"Mul", "Div", "BatchNormalization"}
 
 
 def hashes(index: Index) -> tuple[dict[str, int], dict[str, int]]:
     """By value: a hash of all the float weights that its operation reads, and one of its kernel.
 
-    A kernel is the matrix, filter or table of which the value is the result, give or take a bias. There is none
-    where a scale lies next to it, since an optimizer may fold that in.
+    A value's kernel is the matrix, filter or table of the layer that gives it, perhaps through the addition of a bias.
+    A layer that follows a constant scaling has none, since an optimizer may fold the scale into its weights.
     """
 
     def hashed(weight: TensorProto) -> int:

@@ -1,4 +1,8 @@
-"""Tie a dump to a model file, tensor by tensor: by fingerprint, or else by the values of the probe."""
+"""Tie a dump to a model file, tensor by tensor.
+
+Tensors with equal fingerprints are the same computation. Where an optimizer has rewritten the graph, the *probe*
+decides: a summary of each tensor on a synthetic input, which the dump holds for its model and is computed for the file.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +28,7 @@ TOLERANCE = 1e-4
 HALF_TOLERANCE = 5e-3
 """The same in a model that computes in 16 bits or fewer."""
 EXTREMES_FACTOR = 4
-"""An extreme is one element, whose rounding does not average out. Its share is of the largest magnitude."""
+"""A min or max may move this many times as far, as a share of the largest magnitude: its rounding is not averaged."""
 
 _BOUNDS = ("Clip", "Min", "Max")
 
@@ -70,13 +74,14 @@ def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence
     if not fits:
         options = PlanOptions(runtime.configure(None, custom_ops), True, DEFAULT_MEMORY, True)
         positions = _reorder_inputs(loaded, dump, list(models))
-        file, causes = _File(ExecutionPlan([loaded], options)), []
+        file, causes = _Candidate(ExecutionPlan([loaded], options)), []
         kept = dump.probe if dump.probe is not None and dump.probe.shape[1:] == (len(probe.COLUMNS),) else None
         left_out = {info.fingerprint for info in dump.catalog.skipped if info.skipped == LEFT_OUT}
         for at, info in models.items():
             try:
                 fits[at] = [
-                    (_placed(info, positions), found) for info, found in _pair(file, recorded[at], kept, left_out)
+                    (_at_own_position(info, positions), found)
+                    for info, found in _pair(file, recorded[at], kept, left_out)
                 ]
             except CalibError as error:
                 causes.append(f"{error} (against {info.name})" if len(models) > 1 else str(error))
@@ -89,7 +94,7 @@ def match(dump: Dump, path: Path, model: int | None = None, custom_ops: Sequence
 
 
 def _reorder_inputs(loaded: Model, dump: Dump, models: list[int]) -> dict[str, int]:
-    """Put inputs in their recorded order if they kept their names, which data goes by. Give the file's positions."""
+    """Sort the file's inputs into their recorded order, if it has the same names. Give their positions before that."""
     inputs = loaded.proto.graph.input
     positions = {input_.name: position for position, input_ in enumerate(inputs)}
     infos = [*dump.catalog.tensors, *dump.catalog.skipped]
@@ -99,13 +104,13 @@ def _reorder_inputs(loaded: Model, dump: Dump, models: list[int]) -> dict[str, i
     return positions
 
 
-def _placed(info: TensorInfo, positions: dict[str, int]) -> TensorInfo:
+def _at_own_position(info: TensorInfo, positions: dict[str, int]) -> TensorInfo:
     fed = info.key[:3] == ("inputs", 0, 0)
     return info._replace(key=info.key._replace(position=positions[info.name])) if fed else info
 
 
-class _File:
-    """The model that is checked. It runs only if fingerprints leave a doubt."""
+class _Candidate:
+    """The model that is checked. It runs only if fingerprints leave some tensors unmatched."""
 
     def __init__(self, prepared: ExecutionPlan) -> None:
         self.plan, self.analysis = prepared, prepared.analyses[0]
@@ -115,24 +120,25 @@ class _File:
         return probe.summarize(self.plan)
 
 
-def _pair(file: _File, recorded: list[Tensor], kept: Floats | None, left_out: set[str]) -> Pairs:
+def _pair(file: _Candidate, recorded: list[Tensor], kept: Floats | None, left_out: set[str]) -> Pairs:
     """`left_out` has the fingerprints of the tensors that the recorded model had, and --only left out."""
-    infos, by_print = file.analysis.tensors, _grouped(recorded, "fingerprint")
-    found = [_closest(info, by_print.get(info.fingerprint, [])) for info in infos]
-    doubts = [
+    infos, by_fingerprint = file.analysis.tensors, _grouped(recorded, "fingerprint")
+    found = [_prefer_namesakes(info, by_fingerprint.get(info.fingerprint, [])) for info in infos]
+    unresolved = [
         row for row, info in enumerate(infos) if not (found[row] or info.constant or info.fingerprint in left_out)
     ]
-    if doubts:
-        values = None if kept is None else _Values(file, recorded, kept)
+    if unresolved:
+        values = None if kept is None else _ProbeComparison(file, recorded, kept)
         if not values or not values.comparable:
-            first = infos[doubts[0]].name
+            first = infos[unresolved[0]].name
             raise CalibError(f"{first!r} differs by fingerprint, and no synthetic input runs on both models")
-        for row in doubts:
-            found[row] = _closest(infos[row], values.equals(row))
-        # An optimizer's own steps lead back to recorded values. Those of another model reach its outputs.
-        lasting = _lasting(file.analysis, {row for row in doubts if not found[row]})
-        for row in doubts:
-            if row in lasting or values.changed(row, found[row]):
+        for row in unresolved:
+            found[row] = _prefer_namesakes(infos[row], values.equals(row))
+        # A tensor that an optimizer added leads on to one that was recorded. If unmatched tensors lead all the way
+        # to an output, the model computes something else.
+        reaching = _reaching_outputs(file.analysis, {row for row in unresolved if not found[row]})
+        for row in unresolved:
+            if row in reaching or values.changed(row, found[row]):
                 raise CalibError(f"{infos[row].name!r} is the first tensor that differs")
         if lone := _lone_clips(file.analysis, values, recorded):
             raise CalibError(f"{lone[0]!r} is the first tensor that differs: it is clipped in one model only")
@@ -146,25 +152,25 @@ def _grouped(tensors: list[Tensor], field: str) -> dict[str, list[Tensor]]:
     return groups
 
 
-def _closest(info: TensorInfo, equals: list[Tensor]) -> list[Tensor]:
+def _prefer_namesakes(info: TensorInfo, equals: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in equals if tensor.name == info.name] or equals
 
 
-class _Values:
+class _ProbeComparison:
     """The probes of a file and of a recorded model, side by side."""
 
-    def __init__(self, file: _File, recorded: list[Tensor], kept: Floats) -> None:
+    def __init__(self, file: _Candidate, recorded: list[Tensor], kept: Floats) -> None:
         self._infos, self._recorded, self._ours = file.analysis.tensors, recorded, file.probe
-        self._kept, self._named = kept, _grouped(recorded, "name")
-        self._theirs = self._of(recorded)
+        self._recorded_probe, self._named = kept, _grouped(recorded, "name")
+        self._theirs = self._recorded_rows(recorded)
         self._same_operations = [i.operator for i in self._infos] == [tensor.operator for tensor in recorded]
-        self._coarse = any(tensor.info.element_type not in ("float32", "float64") for tensor in recorded)
+        self._low_precision = any(tensor.info.element_type not in ("float32", "float64") for tensor in recorded)
 
     @property
     def comparable(self) -> bool:
         """Whether both ran, and on inputs of one size: a model whose open axes were fixed gets another."""
         fed = [row for row, info in enumerate(self._infos) if info.key[:3] == ("inputs", 0, 0)]
-        sizes = self._of([tensor for tensor in self._recorded if tensor.key.kind == "inputs"])[:, COUNT]
+        sizes = self._recorded_rows([tensor for tensor in self._recorded if tensor.key.kind == "inputs"])[:, COUNT]
         alike = all(size in sizes for size in self._ours[fed, COUNT] if size > 0)
         return alike and all((rows[:, COUNT] > 0).any() for rows in (self._ours, self._theirs))
 
@@ -173,34 +179,34 @@ class _Values:
         own = self._ours[row]
         allowed = np.zeros(WEIGHTS)
         allowed[[MEAN, RMS]], allowed[[MIN, MAX]] = own[RMS], EXTREMES_FACTOR * max(-own[MIN], own[MAX])
-        allowed *= HALF_TOLERANCE if self._coarse else TOLERANCE
+        allowed *= HALF_TOLERANCE if self._low_precision else TOLERANCE
         close = (np.abs(self._theirs[:, :WEIGHTS] - own[:WEIGHTS]) <= allowed).all(axis=1)
         equals = [self._recorded[at] for at in np.flatnonzero(close)]
-        # One value all over, as from a Relu that stayed shut, is no evidence alone.
-        blank = own[MIN] == own[MAX] and (own[COUNT] > 1 or not own[MIN])
-        return [tensor for tensor in equals if not blank or tensor.name == self._infos[row].name]
+        # Unrelated tensors can both be uniform, as after Relus that gave only zeros. Then the names must agree too.
+        is_uniform = own[MIN] == own[MAX] and (own[COUNT] > 1 or not own[MIN])
+        return [tensor for tensor in equals if not is_uniform or tensor.name == self._infos[row].name]
 
     def changed(self, row: int, found: list[Tensor]) -> bool:
-        """Whether a tensor that both have differs, though that may fade before the outputs or not show on the probe."""
+        """Whether a tensor that both models have differs in its weights or values, even if the outputs agree."""
         info, own = self._infos[row], self._ours[row]
         if self._same_operations:
             # Nothing was folded, so no weight has cause to change. Operations may have changed places, though.
             same = [t for t in found or self._recorded if t.operator == info.operator]
-            if same and own[WEIGHTS] not in self._of(same)[:, WEIGHTS]:
+            if same and own[WEIGHTS] not in self._recorded_rows(same)[:, WEIGHTS]:
                 return True
         if not found:
             namesakes = self._recorded[row : row + 1] if self._same_operations else self._named.get(info.name, [])
-            return own[COUNT] in self._of(namesakes)[:, COUNT]
+            return own[COUNT] in self._recorded_rows(namesakes)[:, COUNT]
         # A MatMul that becomes a Gemm may have its matrix transposed.
-        kernels = self._of([t for t in found if info.operator != "Gemm" or t.operator == "Gemm"])[:, KERNEL]
+        kernels = self._recorded_rows([t for t in found if info.operator != "Gemm" or t.operator == "Gemm"])[:, KERNEL]
         return bool(own[KERNEL] and len(kernels) and kernels.all() and own[KERNEL] not in kernels)
 
-    def _of(self, tensors: list[Tensor]) -> Floats:
-        return self._kept[[tensor.row for tensor in tensors]]
+    def _recorded_rows(self, tensors: list[Tensor]) -> Floats:
+        return self._recorded_probe[[tensor.row for tensor in tensors]]
 
 
-def _lone_clips(analysis: Analysis, values: _Values, recorded: list[Tensor]) -> list[str]:
-    """The Clips whose values the other model has without one, as it does where the probe stays within the bounds."""
+def _lone_clips(analysis: Analysis, values: _ProbeComparison, recorded: list[Tensor]) -> list[str]:
+    """The Clips that only one model has. The probe's values do not show them if they stay within the bounds."""
     if all(tensor.operator != "Clip" for tensor in [*analysis.tensors, *(t.info for t in recorded)]):
         return []
     added, clips, kept = [], {}, set[int]()
@@ -215,15 +221,15 @@ def _lone_clips(analysis: Analysis, values: _Values, recorded: list[Tensor]) -> 
     return [*added, *(name for row, name in clips.items() if row not in kept)]
 
 
-def _lasting(analysis: Analysis, unmatched: set[int]) -> set[int]:
+def _reaching_outputs(analysis: Analysis, unmatched: set[int]) -> set[int]:
     """Those of the rows that reach an output through no matched tensor."""
     rows = {analysis.values[row]: row for row in sorted(unmatched, reverse=True)}
     seen = set(analysis.values) - rows.keys()
-    stack, lasting = list(analysis.index.main.outputs), set()
+    stack, reaching = list(analysis.index.main.outputs), set()
     while stack:
         if (value := stack.pop()) not in seen:
             seen.add(value)
-            lasting |= {rows[value]} if value in rows else set()
+            reaching |= {rows[value]} if value in rows else set()
             if node := analysis.index.producers.get(value):
                 stack += [*node.reads, *(result for body in node.bodies.values() for result in body.outputs)]
-    return lasting
+    return reaching

@@ -21,7 +21,7 @@ def share(plan: ExecutionPlan, samples: int | None) -> tuple[int, int]:
     """How many samples run at once, and on how many threads each, when at most `samples` can.
 
     Samples side by side are faster, so operators get only the processors that are left over. Threads change how sums
-    round, which is why the user's number of workers has no say here.
+    round, so their number must not depend on `--workers`, which promises not to change the result.
     """
     schedules = [plan.program(model).scheduler.schedule() for model in range(len(plan.analyses))]
     each = max(schedule.footprint for schedule in schedules) + plan.layout.taps * plan.layout.binned * HISTOGRAM_BYTES

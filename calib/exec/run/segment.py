@@ -98,7 +98,8 @@ class Segment:
         shape = elements.shape(type_)
         if shape is None or value in self.analysis.index.main.inputs:
             return type_
-        # Inferred sizes can be wrong, as for pooling with ceil_mode. The fast layout needs only the channels.
+        # Inferred sizes can be wrong, as for pooling with ceil_mode, so only an image's channels are declared:
+        # ONNX Runtime needs those to choose its fast blocked layout for convolutions.
         promised = [
             size if axis == 1 and len(shape) == 4 and isinstance(size, int) else None for axis, size in enumerate(shape)
         ]

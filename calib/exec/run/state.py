@@ -95,7 +95,7 @@ class State:
                     f"the cache {describe(spec)} cannot start empty, as the graph does not tell the size of axis "
                     f"{axis}: save an empty array of the right shape, and give it with --set 'PATTERN=empty.npy'"
                 )
-            return 0 if dim and "past" in dim.lower() else batch
+            return 0 if isinstance(dim, str) and "past" in dim.lower() else batch
 
         return np.zeros([size(axis, dim) for axis, dim in enumerate(spec.shape)], spec.dtype)
 
