@@ -75,6 +75,11 @@ def check_tensor(tensor: calib.TensorStats, values: naive.Values, axis: int | No
         channels = np.array([naive.extremes(value, tensor.channel_axis) for value in values])
         yield from differences("channel_min", tensor.channel_min, np.fmin.reduce(channels[..., 0]), slack, 1e-6)
         yield from differences("channel_max", tensor.channel_max, np.fmax.reduce(channels[..., 1]), slack, 1e-6)
+        rows = [np.moveaxis(value, tensor.channel_axis, 0).reshape(len(channels[0]), -1) for value in values]
+        columns = np.ma.masked_invalid(np.concatenate(rows, axis=1).astype(np.float64))
+        yield from differences("channel_count", tensor.channel_count, columns.count(axis=1), 0, 0)
+        yield from differences("channel_mean", tensor.channel_mean, columns.mean(axis=1).filled(np.nan), slack, 1e-6)
+        yield from differences("channel_std", tensor.channel_std, columns.std(axis=1).filled(np.nan), slack, 1e-6)
 
 
 def check_recording(stats: calib.Stats, truth: dict[str, naive.Values], axes: dict[str, int]) -> Iterator[str]:

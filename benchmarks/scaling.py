@@ -1,128 +1,116 @@
-"""Measure how the quantizer's time grows with the layers, and its memory with the model, each in a fresh process.
+"""Measure the parts of a recording that more workers cannot share, and project its speed-up on many cores.
 
-The exit status is 1 if a figure misses its target.
+Two things run one at a time: Python code, under the GIL, and the thread that draws samples and commits results.
+Each is given as a share of the CPU time of a steady run, so neither needs many cores or an idle machine. A share s
+caps the speed-up at 1 / s. The cap ignores set-up, memory bandwidth and the cost of handing the GIL over.
 """
 
 import argparse
-import tempfile
-from collections.abc import Iterator
-from functools import partial
-from itertools import pairwise
-from pathlib import Path
-from typing import Any
+import ctypes
+import hashlib
+import signal
+import time
+from collections.abc import Callable, Iterator
+from itertools import cycle, takewhile
+from statistics import median
+from typing import Any, NamedTuple
 
+import numba
 import numpy as np
-import onnx
+import tables
 import zoo
-from figures import Figure, conclude
-from isolation import Call, Cost, measure
-from onnx import external_data_helper, helper, numpy_helper
 
 import calib
+from calib.exec.stats.vectors import pointer
 
-SEARCH_SAMPLES = 16
-
-
-def residual_network(layers: int, width: int, folder: Path) -> tuple[Path, Path]:
-    """Write and record a model of blocks `x + Relu(x V) W`. Only one weight is ever in memory."""
-    rng, nodes, weights = np.random.default_rng(0), [], []
-    blocks = layers // 2
-    for at in range(blocks):
-        nodes += [
-            helper.make_node("MatMul", [f"x{at}", f"v{at}"], [f"hidden{at}"]),
-            helper.make_node("Relu", [f"hidden{at}"], [f"active{at}"]),
-            helper.make_node("MatMul", [f"active{at}", f"w{at}"], [f"update{at}"]),
-            helper.make_node("Add", [f"x{at}", f"update{at}"], [f"x{at + 1}"]),
-        ]
-        # The small updates keep the signal's size through any number of blocks.
-        for name, gain in ((f"v{at}", width**-0.5), (f"w{at}", (width * blocks) ** -0.5)):
-            weight = numpy_helper.from_array(rng.standard_normal((width, width), np.float32) * gain, name)
-            external_data_helper.set_external_data(weight, f"{layers}x{width}.data")
-            external_data_helper.save_external_data(weight, str(folder))
-            weight.ClearField("raw_data")
-            weights.append(onnx.TensorProto.FromString(weight.SerializeToString()))  # Clearing alone frees nothing.
-    first, last = (helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, [8, width]) for at in (0, blocks))
-    graph = helper.make_graph(nodes, "residual", [first], [last], weights)
-    model = folder / f"{layers}x{width}.onnx"
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), model)
-    return model, _record(model, [{"x0": rng.standard_normal((8, width), np.float32)} for _ in range(4)], folder)
+WORKERS = 16
+WARM_UP_SAMPLES = 48
 
 
-def _record(model: Path, feeds: list[zoo.Feed], folder: Path) -> Path:
-    dump = folder / f"{model.stem}.h5"
-    calib.record(model, feeds, out=dump)
-    return dump
+class SerialShares(NamedTuple):
+    """Of the CPU time of all threads."""
+
+    gil: float
+    committing: float
 
 
-def _quantizing(tiny: tuple[Path, Path], model: Path, dump: Path, options: dict[str, Any]) -> Call:
-    """A tiny model goes first, so that everything is imported before the clock starts."""
-    folder = Path(tempfile.mkdtemp(dir=dump.parent))
-    calib.quantize(*tiny, folder / "tiny.onnx")
-    return partial(calib.quantize, model, dump, folder / "quantized.onnx", **options)
+class GilSampler:
+    """At each tick of CPU time, a signal asks the running thread whether it holds the GIL."""
+
+    def __init__(self) -> None:
+        self._ticks = np.zeros(2, np.int64)
+        address, holds_gil = (
+            self._ticks.ctypes.data,
+            ctypes.CFUNCTYPE(ctypes.c_int)(("PyGILState_Check", ctypes.pythonapi)),
+        )
+
+        @numba.cfunc("void(int32)")  # type: ignore[untyped-decorator]
+        def count(number: int) -> None:
+            pointer(address, np.int64)[holds_gil()] += 1
+
+        # Python's own handlers run later, and always under the GIL.
+        self._handler = count
+        ctypes.CDLL(None).signal(signal.SIGPROF, ctypes.c_void_p(count.address))
+
+    def start(self) -> None:
+        self._ticks[:] = 0
+        signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+
+    def stop(self) -> float:
+        """The share of ticks since `start` at which the GIL was held."""
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        return float(self._ticks[1] / self._ticks.sum())
 
 
-class Bench:
-    """Quantizes in fresh processes, within one scratch folder."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._tiny = folder, residual_network(2, 32, folder)
-        self.imports = self.cost(*self._tiny).megabytes
-
-    def cost(self, model: Path, dump: Path, **options: Any) -> Cost:
-        return measure(partial(_quantizing, self._tiny, model, dump, options))
-
-
-def many_layers(bench: Bench, counts: list[int]) -> Iterator[Figure]:
-    """With integer activations, which layers this small would not get by default."""
-    seconds = {n: bench.cost(*residual_network(n, 32, bench.folder), activations="uint8").seconds for n in counts}
-    yield from (Figure(f"{count:,} layers", 1000 * taken, " ms") for count, taken in seconds.items())
-    for few, many in pairwise(counts):
-        yield Figure(f"{many:,} layers over {few:,}", seconds[many] / seconds[few], "x", 1.5 * many / few)
+def check(sampler: GilSampler) -> None:
+    """Try the sampler on work that always holds the GIL, and on work that never does."""
+    data = bytes(1 << 24)
+    works: dict[int, Callable[[], object]] = {1: lambda: sum(range(10**6)), 0: lambda: hashlib.sha256(data)}
+    for expected, work in works.items():
+        sampler.start()
+        end = time.process_time() + 0.3
+        while time.process_time() < end:
+            work()
+        if abs((share := sampler.stop()) - expected) > 0.05:
+            raise SystemExit(f"the sampler does not work here: it found a share of {share:.2f}, not {expected}")
 
 
-def from_a_dump(bench: Bench, names: list[str]) -> Iterator[Figure]:
-    for name in names:
-        model = zoo.model(name)
-        peak = bench.cost(model, _record(model, zoo.samples(name, 2), bench.folder)).megabytes - bench.imports
-        yield Figure(f"{name}: peak above the imports, over the file's size", peak / model.stat().st_size * 1e6, "x", 2)
+def measure(sampler: GilSampler, model: str, minmax_only: bool, seconds: float) -> SerialShares:
+    """Record on two workers, and measure from the end of the warm-up until `seconds` of CPU time later."""
+    feeds, found = zoo.samples(model, 16), []
+    started: list[float] = []
 
+    def progress(done: int, total: int | None) -> None:
+        if done >= WARM_UP_SAMPLES and not started:
+            started.extend([time.process_time(), time.thread_time()])
+            sampler.start()
+        elif started and not found and (spent := time.process_time() - started[0]) > seconds:
+            found.append(SerialShares(sampler.stop(), (time.thread_time() - started[1]) / spent))
 
-def search(bench: Bench, name: str, megabytes: int) -> Iterator[Figure]:
-    """The search may take `memory` more than quantizing from a dump may, which is twice the model's size."""
-    model, samples = zoo.model(name), bench.folder / "samples"
-    feeds = zoo.samples(name, SEARCH_SAMPLES)
-    zoo.save_each(feeds, samples)
-    peak = bench.cost(model, _record(model, feeds, bench.folder), data=samples, memory=megabytes * 10**6).megabytes
-    allowed = round(2 * model.stat().st_size / 1e6) + megabytes
-    yield Figure(f"{name}: the search with {megabytes} MB, above the imports", peak - bench.imports, " MB", allowed)
-
-
-def four_bits(bench: Bench, gigabytes: int) -> Iterator[Figure]:
-    cost = bench.cost(*residual_network(16 * gigabytes, 4096, bench.folder), weights="int4")
-    yield Figure(f"{gigabytes} GiB of weights to 4 bits: the whole process", cost.megabytes, " MB", 2000)
-    yield Figure("Its time", cost.seconds, " s")
+    samples: Iterator[Any] = takewhile(lambda _: not found, cycle(feeds))
+    calib.record(zoo.model(model), samples, workers=2, minmax_only=minmax_only, progress=progress)
+    return found[0]
 
 
 def main() -> None:
-    parts = ("layers", "dump", "search", "int4")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--layers", nargs="+", type=int, default=[100, 1_000, 10_000])
-    parser.add_argument("--models", nargs="+", choices=zoo.MODELS, default=["resnet50", "minilm", "distilgpt2"])
-    parser.add_argument("--search-model", choices=zoo.MODELS, default="det")
-    parser.add_argument("--memory", type=int, default=500, help="the search's budget in MB")
-    parser.add_argument("--gigabytes", type=int, default=8, help="of the model that is quantized to 4 bits")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder))
-        measurements = {
-            "layers": many_layers(bench, arguments.layers),
-            "dump": from_a_dump(bench, arguments.models),
-            "search": search(bench, arguments.search_model, arguments.memory),
-            "int4": four_bits(bench, arguments.gigabytes),
-        }
-        figures = [figure for part in arguments.only for figure in measurements[part]]
-    conclude("Quantizing", [Figure("The imports", bench.imports, " MB"), *figures])
+    parser.add_argument("--models", nargs="+", choices=zoo.MODELS, default=["cls", "minilm", "resnet50"])
+    parser.add_argument("--seconds", type=float, default=5, help="of CPU time for each run")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    sampler, rows = GilSampler(), []
+    check(sampler)
+    for model in options.models:
+        for minmax_only in (False, True):
+            runs = [measure(sampler, model, minmax_only, options.seconds) for _ in range(options.repeats)]
+            shares = [median(column) for column in zip(*runs, strict=True)]
+            cap = 1 / max(*shares, 1 / WORKERS)
+            rows.append(
+                [model + " `--minmax-only`" * minmax_only, *(f"{share:.1%}" for share in shares), f"{cap:.1f}x"]
+            )
+    columns = ["Model", "Under the GIL", "On the committing thread", f"Projected for {WORKERS} workers, at most"]
+    tables.table(f"Shares of CPU time: medians of {options.repeats} runs.", columns, rows)
+    tables.hardware("onnxruntime", "numpy", "numba")
 
 
 if __name__ == "__main__":

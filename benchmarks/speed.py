@@ -24,7 +24,8 @@ RATIOS = (
     ("calib-minmax", "nncf"),
 )
 PATIENCE = 12.0
-"""Seconds on one model after which a contender is not repeated."""
+"""Seconds on one model after which a contender is not repeated, unless it is in `ALWAYS_REPEATED`."""
+ALWAYS_REPEATED = (*OURS, "ort-minmax")
 
 Costs = dict[str, Cost]
 """By contender. One that failed is absent."""
@@ -59,7 +60,7 @@ def race(model: str, contenders: list[str], samples: int, repeats: int) -> Costs
     runs: dict[str, list[Cost]] = {contender: [] for contender in contenders}
     for _ in range(repeats):
         for contender, costs in list(runs.items()):
-            if sum(cost.seconds for cost in costs) >= PATIENCE:
+            if contender not in ALWAYS_REPEATED and sum(cost.seconds for cost in costs) >= PATIENCE:
                 continue
             if cost := attempt(contender, model, samples):
                 costs.append(cost)
@@ -102,7 +103,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=zoo.MODELS, default=zoo.STANDARD)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--samples", type=int, default=128)
-    parser.add_argument("--repeats", type=int, default=3, help=f"at most; none after {PATIENCE:.0f} s on one model")
+    parser.add_argument("--repeats", type=int, default=3, help="fewer for the slow peers")
     options = parser.parse_args()
     if min(options.samples, options.repeats) < 1:
         parser.error("--samples and --repeats must be at least 1")

@@ -54,7 +54,9 @@ class Config:
 
     def as_json(self) -> dict[str, Any]:
         """For the model's metadata."""
-        overrides = {pattern: list(each) if isinstance(each, tuple) else each for pattern, each in self.overrides.items()}
+        overrides = {
+            pattern: list(each) if isinstance(each, tuple) else each for pattern, each in self.overrides.items()
+        }
         formats = {"target": self.target.name, "activations": self.activations, "symmetric": self.symmetric}
         layers = {"include": list(self.include), "exclude": list(self.exclude), "overrides": overrides}
         return {**formats, "method": self.method, **self.parameters, **layers, "skip": sorted(self.skip)}

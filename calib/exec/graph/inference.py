@@ -1,5 +1,6 @@
 """Work out each value's type and size. What the file says of intermediate values is ignored, as it may be stale."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, Protocol
@@ -44,8 +45,10 @@ def sizes(index: Index, nodes: Sequence[Node], known: Types, shapes: Mapping[str
     found: dict[str, int] = {}
 
     def measure(value: str, otherwise: int) -> int:
-        shape, size = elements.shape(inferred[value]), elements.least_bytes(inferred[value])
-        return size if shape is not None and all(isinstance(dim, int) for dim in shape) else max(size, otherwise)
+        shape = elements.shape(inferred[value])
+        known_sizes = [size for size in shape or () if isinstance(size, int)]
+        size = math.prod(known_sizes) * elements.dtype(elements.element(inferred[value])).itemsize
+        return size if shape is not None and len(known_sizes) == len(shape) else max(size, otherwise)
 
     for node in nodes:
         found.update({value: measure(value, 0) for value in node.reads if value not in found})

@@ -1,10 +1,18 @@
 """Which tap feeds which tensor's statistics, as tables that the kernel reads."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from calib.core.histogram import Floats
+
+# The columns of `KernelTables.views` and of `KernelTables.scans`.
+ROW, MASKED = range(2)
+AXIS, CHANNELS, SLOT = range(3)
 LAST_AXIS = -128
 """In place of an axis: cut the flat array into rows, whatever its shape."""
 
@@ -35,33 +43,58 @@ class RowLayout(NamedTuple):
     masked: bool
 
 
-class Layout:
-    """The kernel's tables for a list of tensors by row. Views and scans are grouped by tap.
+class KernelTables(NamedTuple):
+    """Views and scans, grouped by tap. Those of tap `t` are from `first_view[t]` and `first_scan[t]` on.
 
     A *scan* takes the statistics of each channel of a clamped tap, into consecutive *slots*. Views that differ only in
-    their tensor share a scan.
+    their tensor share a scan. With histograms, each tap's first scan is unclamped, though it may have no channels.
     """
+
+    first_view: NDArray[np.int64]
+    views: NDArray[np.int64]
+    view_bounds: Floats
+    first_scan: NDArray[np.int64]
+    scans: NDArray[np.int64]
+    scan_bounds: Floats
+
+
+class _Scan(NamedTuple):
+    tap: int
+    clamped: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+    axis: int = 0
+    channels: int = 0
+
+
+class Layout:
+    """Where the statistics of a list of tensors come from, and where they are kept. `binned` asks for histograms."""
 
     def __init__(self, rows: Sequence[RowLayout], taps: int, binned: bool) -> None:
         self.rows, self.taps, self.binned = rows, taps, binned
         self.channel_starts = np.cumsum([0, *(row.channel_count for row in rows)])
         """Where each tensor's channels start among those of all tensors."""
         views = sorted(((view, row) for row in range(len(rows)) for view in rows[row].views), key=lambda v: v[0].tap)
-        self.first_view = np.searchsorted([view.tap for view, _ in views], np.arange(taps + 1))
-        self.views = np.array([(row, rows[row].masked) for _, row in views], np.int64).reshape(-1, 2)
-        self.view_bounds = np.array([(view.low, view.high) for view, _ in views], np.float64).reshape(-1, 2)
-
-        first_slots: dict[tuple[int, float, float, int, int], int] = {}
-        self.slots, links = 0, []
-        for (tap, low, high, channels), row in views:
-            if channels:
-                scan = tap, low, high, channels.axis, channels.size
-                if scan not in first_slots:
-                    first_slots[scan] = self.slots
-                    self.slots += channels.size
-                links.append((first_slots[scan], self.channel_starts[row] + channels.first, channels.size))
-        self.first_scan = np.searchsorted([scan[0] for scan in first_slots], np.arange(taps + 1))
-        self.scans = np.array([(*scan[3:], slot) for scan, slot in first_slots.items()], np.int64).reshape(-1, 3)
-        self.scan_bounds = np.array([scan[1:3] for scan in first_slots], np.float64).reshape(-1, 2)
+        uses = [
+            (_Scan(tap, low > -math.inf or high < math.inf, low, high, *channels[:2]), row, channels.first)
+            for (tap, low, high, channels), row in views
+            if channels
+        ]
+        wanted = {scan for scan, _, _ in uses}
+        unscanned = set(range(taps if binned else 0)) - {scan.tap for scan in wanted if not scan.clamped}
+        scans = sorted([*wanted, *map(_Scan, unscanned)])
+        starts = [0, *accumulate(scan.channels for scan in scans)]
+        slots = dict(zip(scans, starts, strict=False))
+        self.slots = starts[-1]
+        self.widest_scan = max([1, *(scan.channels for scan in scans)])
+        links = [(slots[scan], self.channel_starts[row] + first, scan.channels) for scan, row, first in uses]
         self.links = np.array(links, np.int64).reshape(-1, 3)
         """Which slots make up which tensors' channels: the first slot, the first channel, and how many."""
+        self.tables = KernelTables(
+            np.searchsorted([view.tap for view, _ in views], np.arange(taps + 1)),
+            np.array([(row, rows[row].masked) for _, row in views], np.int64).reshape(-1, 2),
+            np.array([(view.low, view.high) for view, _ in views], np.float64).reshape(-1, 2),
+            np.searchsorted([scan.tap for scan in scans], np.arange(taps + 1)),
+            np.array([(scan.axis, scan.channels, slots[scan]) for scan in scans], np.int64).reshape(-1, 3),
+            np.array([(scan.low, scan.high) for scan in scans], np.float64).reshape(-1, 2),
+        )

@@ -16,9 +16,10 @@ from calib.core.totals import Totals
 from calib.exec.run.execution_plan import ExecutionPlan
 from calib.exec.run.hashing import digest as digest
 from calib.exec.run.program import Program
-from calib.exec.stats import kernel
+from calib.exec.stats import scanning
+from calib.exec.stats.kernel import SampleTally
 from calib.exec.stats.observers import Recording, constant_statistics
-from calib.exec.stats.tally import SampleTally, Tally
+from calib.exec.stats.tally import Tally
 
 
 class Finished(NamedTuple):
@@ -55,7 +56,7 @@ class Accumulator:
         recording.executions.clear()
         positions, labels, paddings, digests, tallies, seen = zip(*samples, strict=True)
         for tally in tallies:
-            kernel.move_moments(self.plan.layout.links, tally.moments, self._moments)
+            scanning.move_moments(self.plan.layout.links, tally.moments, self._moments)
             recording.spare_moments.append(tally.moments)
         self._shapes = shapes.add([self._shapes, *(each for each in seen if each != self._shapes)])
         stacked = np.stack([tally.extremes for tally in tallies])

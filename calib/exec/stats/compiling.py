@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -21,15 +22,10 @@ def compiled(function: Function, **options: Any) -> Function:
     return cast(Function, dispatcher)
 
 
-def inlined(function: Function, **options: Any) -> Function:
+def inlined(function: Function) -> Function:
     """A function that only kernels call."""
-    options |= _known(_nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    options = _known(_nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
-
-
-def reordering(function: Function) -> Function:
-    """An inlined function whose sums the compiler may reorder, without which it cannot vectorize them."""
-    return inlined(function, fastmath={"reassoc", "contract", "nnan", "nsz"})
 
 
 def _known(**options: bool) -> dict[str, bool]:
@@ -45,16 +41,21 @@ def _known(**options: bool) -> dict[str, bool]:
 def _cache_class() -> Any:
     from numba.core import caching, serialize, sigutils
 
+    # Numba notices a change only in the file of the kernel itself, and not in those of what it calls.
+    package = Path(__file__).parents[2]
+    files = [*sorted(package.glob("exec/stats/*.py")), package / "exec/plan/layout.py", package / "core/moments.py"]
+    sources = xxhash.xxh3_64_intdigest(b"".join(file.read_bytes() for file in files))
+
     class ChecksummedCode(caching.CompileResultCacheImpl):  # type: ignore[misc]
         """Damaged machine code would crash the process, or give wrong numbers."""
 
         def reduce(self, result: Any) -> tuple[int, bytes]:
             content = serialize.dumps(super().reduce(result))
-            return xxhash.xxh3_64_intdigest(content), content
+            return xxhash.xxh3_64_intdigest(content, sources), content
 
         def rebuild(self, context: Any, payload: tuple[int, bytes]) -> Any:
             checksum, content = payload
-            if xxhash.xxh3_64_intdigest(content) != checksum:
+            if xxhash.xxh3_64_intdigest(content, sources) != checksum:
                 return None
             return super().rebuild(context, pickle.loads(content))
 

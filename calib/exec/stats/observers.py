@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from calib.core.histogram import Floats, Histogram
 from calib.exec.plan.schedule import Taps
 from calib.exec.run.execution_plan import ExecutionPlan
 from calib.exec.run.program import Program, tapped_arrays
-from calib.exec.stats.tally import SampleTally, Tally
+from calib.exec.stats.kernel import SampleTally
+from calib.exec.stats.tally import Tally
 
 
 class Constants(NamedTuple):
@@ -48,10 +50,12 @@ class Recording:
         if taps.plain:
             self.tally.add(taps.numbers, values, False, self.sample)
             return
-        for position, array in tapped_arrays(taps, values):
-            wide = array.itemsize == 8
-            array = np.ascontiguousarray(array, np.float64 if wide else np.float32)
-            self.tally.add(taps.numbers[position : position + 1], [array], wide, self.sample)
+        for ready, group in groupby(tapped_arrays(taps, values), lambda pair: pair[1].dtype == np.float32):
+            # One call takes all that need no wider copy. The others are copied one at a time, to spare memory.
+            for some in [list(group)] if ready else ([pair] for pair in group):
+                wide = some[0][1].itemsize == 8
+                arrays = [np.ascontiguousarray(array, np.float64 if wide else np.float32) for _, array in some]
+                self.tally.add(taps.numbers[[position for position, _ in some]], arrays, wide, self.sample)
 
 
 def constant_statistics(plan: ExecutionPlan, program: Program) -> Constants:

@@ -2,72 +2,67 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from calib.core import histogram
+from calib.core.errors import CalibError
 from calib.core.histogram import Floats, Histogram
 from calib.exec.plan.layout import Layout, TapView
-from calib.exec.stats import kernel
-from calib.exec.stats.kernel import PAGE, PAGES
+from calib.exec.stats import kernel, pages, scanning
+from calib.exec.stats.kernel import RunningTally, SampleTally
+from calib.exec.stats.pages import PAGE, PAGES, PagePool
 
-# The kernel numbers bins by their bits. Ranks sort as the values do.
-_ALL_BINS = histogram.from_ranks(np.arange(1 << 16, dtype=np.uint16)).reshape(PAGES, PAGE)
-_PAGE_ORDER = _ALL_BINS[:, 0] // PAGE
-_NEGATIVE_ZERO, _ZERO = 0x7FFF, 0x8000
-_FINITE = np.array([0x0080, 0xFF80])
 _LARGEST = float(np.finfo(np.float32).max)
 _NO_EXTREMES = np.array([[np.inf], [-np.inf]])
+_IDENTITIES = id(np.ndarray), id(None)
 
 
-class SampleTally(NamedTuple):
-    """What the kernel keeps apart for each sample."""
-
-    extremes: Floats
-    """(tensors, 3): min, max and unmasked min."""
-    first_nonfinite: NDArray[np.int64]
-    """One element: the first row that was not finite, or -1."""
-    moments: Floats
-    """(3, slots): count, mean and variance. Their rounding depends on the order in which samples are pooled."""
-
-
-class _Scratch(threading.local):
+class _ThreadScratch(threading.local):
     def __init__(self) -> None:
-        self.lanes = np.zeros(PAGES * PAGE * kernel.LANES, np.uint32)
-        self.keys = np.empty((2, 4096), np.int32)
-        self.sums = np.empty((3, 4096), np.float64)
+        self.lanes = np.zeros(PAGES * PAGE * pages.LANES, np.uint32)
+        self.bins, self.counts = np.empty(PAGES * PAGE, np.uint16), np.empty(PAGES * PAGE, np.uint64)
 
 
-_scratch = _Scratch()
+_thread = _ThreadScratch()
 
 
 class Tally:
     """What any number of samples added up to. One thread uses it at a time."""
 
     def __init__(self, layout: Layout) -> None:
+        kernel.check_array_layout()
         self.layout = layout
         self.counts = np.zeros((len(layout.rows), 3), np.uint64)
         self._extremes = np.repeat(_NO_EXTREMES, layout.slots, axis=1)
-        self._table = np.zeros(layout.taps * PAGES * layout.binned, np.uint32)
-        self._owners = np.zeros(1, np.int64)
-        self._pool = np.zeros(PAGE, np.uint64)
+        self._running, self._sums = RunningTally(self.counts, self._extremes), scanning.make_sums(layout.widest_scan)
+        table = np.zeros(layout.taps * PAGES * layout.binned, np.uint32)
+        self._pool = PagePool(table, np.zeros(1, np.int64), np.zeros(PAGE, np.uint64))
 
     def add(self, taps: NDArray[np.int64], arrays: Sequence[Any], wide: bool, sample: SampleTally) -> None:
         """Count one array for each tap. They must be C-contiguous, and float64 if `wide` or else float32."""
-        layout, done = self.layout, 0
-        objects = np.fromiter(map(id, arrays), np.int64, len(taps))
+        objects, done = np.fromiter(map(id, arrays), np.int64, len(taps)), 0
+        tables, scratch = self.layout.tables, (_thread.lanes, self._sums)
         while True:
-            done = kernel.reduce(
-                *(objects, taps, done, id(np.ndarray), wide, layout.binned),
-                *(layout.first_view, layout.views, layout.view_bounds),
-                *(layout.first_scan, layout.scans, layout.scan_bounds),
-                *(sample.extremes, sample.first_nonfinite, self.counts, self._extremes, sample.moments),
-                *(self._table, self._owners, self._pool, _scratch.lanes, _scratch.keys, _scratch.sums),
-            )
+            try:
+                done = kernel.reduce(
+                    objects, taps, done, _IDENTITIES, wide, tables, sample, self._running, self._pool, scratch
+                )
+            except (numba.core.errors.NumbaError, NotImplementedError) as error:
+                remedy = (
+                    "unset NUMBA_DISABLE_JIT"
+                    if numba.config.DISABLE_JIT
+                    else "upgrade calib, or install an earlier Numba"
+                )
+                raise CalibError(f"Numba {numba.__version__} cannot compile calib's kernel: {remedy}") from error
             if done == len(taps):
                 return
+            if done == kernel.UNREADABLE:
+                raise CalibError("this ONNX Runtime gave a tensor that is not a contiguous NumPy array: upgrade calib")
             self._reserve(PAGES)
 
     def absorb(self, other: "Tally") -> None:
@@ -78,8 +73,13 @@ class Tally:
         other.counts.fill(0)
         other._extremes[:] = _NO_EXTREMES
         if self.layout.binned:
-            self._reserve(int(other._owners[0]))
-            kernel.move_pages(other._owners, other._pool, self._table, self._owners, self._pool)
+            self._reserve(int(other._pool.owners[0]))
+            pages.move(other._pool, self._pool)
+
+    @property
+    def histogram_bytes(self) -> int:
+        """The size of the pages in use."""
+        return int(self._pool.owners[0]) * PAGE * self._pool.counts.itemsize
 
     def channel_ranges(self) -> Floats:
         """(channels, 2) for the channels of all tensors: min and max, NaN where there was no value."""
@@ -99,37 +99,21 @@ class Tally:
         return parts[0] if len(parts) == 1 else histogram.add(parts)
 
     def _clamped(self, view: TapView) -> Histogram:
-        pages = self._table[view.tap * PAGES : (view.tap + 1) * PAGES][_PAGE_ORDER]
-        used = np.flatnonzero(pages)
-        counts = self._pool.reshape(-1, PAGE)[pages[used]]
-        negative = np.searchsorted(used, PAGES // 2)
-        counts[:negative] = counts[:negative, ::-1]
-        filled = np.flatnonzero(counts)
-        ranks = used[filled // PAGE] * PAGE + filled % PAGE
-        if view.low > -np.inf:
-            np.maximum(ranks, _rank(view.low), out=ranks)
-        if view.high < np.inf:
-            np.minimum(ranks, _rank(view.high), out=ranks)
-        ranks[ranks == _NEGATIVE_ZERO] = _ZERO
-        start, stop = np.searchsorted(ranks, _FINITE)
-        if start == stop:
-            return histogram.EMPTY
-        ranks, kept = ranks[start:stop], counts.reshape(-1)[filled[start:stop]]
-        distinct = np.flatnonzero(np.concatenate([[True], ranks[1:] != ranks[:-1]]))
-        if len(distinct) < len(ranks):
-            ranks, kept = ranks[distinct], np.add.reduceat(kept, distinct)
-        return Histogram(_ALL_BINS.reshape(-1)[ranks], kept)
+        bins, counts = _thread.bins, _thread.counts
+        used = pages.read(self._pool, view.tap, _rank(view.low), _rank(view.high), bins, counts)
+        return Histogram(bins[:used].copy(), counts[:used].copy())
 
-    def _reserve(self, pages: int) -> None:
-        used = int(self._owners[0]) + 1
-        if used + pages >= len(self._owners):
+    def _reserve(self, more: int) -> None:
+        old = self._pool
+        used = int(old.owners[0]) + 1
+        if used + more >= len(old.owners):
             # Pages that are never written take no memory.
-            size = max(2 * (used + pages), 32 * self.layout.taps)
-            owners, pool = np.zeros(size, np.int64), np.zeros(size * PAGE, np.uint64)
-            owners[:used], pool[: used * PAGE] = self._owners[:used], self._pool[: used * PAGE]
-            self._owners, self._pool = owners, pool
+            size = max(2 * (used + more), 32 * self.layout.taps)
+            self._pool = PagePool(old.table, np.zeros(size, np.int64), np.zeros(size * PAGE, np.uint64))
+            self._pool.owners[:used], self._pool.counts[: used * PAGE] = old.owners[:used], old.counts[: used * PAGE]
 
 
+@lru_cache(256)
 def _rank(bound: float) -> int:
     saturated = np.float32(min(max(bound, -_LARGEST), _LARGEST) if np.isfinite(bound) else bound)
     return int(histogram.to_ranks(np.array(saturated.view(np.uint32) >> 16, np.uint16)))

@@ -25,8 +25,8 @@ from calib.exec.stats.observers import Recording
 
 BATCH_SECONDS = 0.3
 BATCH_BYTES = 8 << 20
-"""Of its samples and their moments, which a batch holds until it ends."""
-MAX_BATCH = 32
+"""Of its samples, which a batch holds until it ends."""
+FEW_SAMPLES, MAX_BATCH = 4, 32
 
 
 @dataclass
@@ -151,8 +151,11 @@ class _Crew:
                 return batch
             done.append(sample._replace(load=feed.copy))
         each = (time.perf_counter() - started) / len(group)
-        held = max(weight(feed), batch.recording.sample.moments.nbytes, 1)
-        self._size = max(1, min(int(BATCH_SECONDS / each), BATCH_BYTES // held, 4 * len(group), MAX_BATCH))
+        # Committing costs in step with the histograms' size, so the samples' moments may take as much room as those.
+        recording = batch.recording
+        by_moments = max(FEW_SAMPLES, recording.tally.histogram_bytes // max(recording.sample.moments.nbytes, 1))
+        limits = [int(BATCH_SECONDS / each), BATCH_BYTES // max(weight(feed), 1), 4 * len(group), MAX_BATCH]
+        self._size = max(1, min(*limits, by_moments if recording.sample.moments.size else MAX_BATCH))
         return batch
 
     def deliver(self, batch: Batch) -> Iterator[Batch]:

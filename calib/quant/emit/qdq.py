@@ -65,7 +65,9 @@ class _Emitter:
         if layer.kind == "table" and target.folds_casts:
             self._look_up(layer, weights)
         elif has_kernel or (one_axis and not target.folds_casts):
-            graph.set_input(layer.node, layer.side, self._dequantized(layer.weight_name, weights, graph.home(layer.node)))
+            graph.set_input(
+                layer.node, layer.side, self._dequantized(layer.weight_name, weights, graph.home(layer.node))
+            )
         else:
             graph.set_input(layer.node, layer.side, self._cast(layer.weight_name, weights))
 
@@ -84,7 +86,10 @@ class _Emitter:
         return [self._constant(name, encoding, role, array.reshape(shape)) for role, array in values.items()]
 
     def _dequantized(self, name: str, weights: RoundedWeights, home: Graph) -> str:
-        inputs = [self._constant(name, weights, "quantized", weights.integers), *self._parameters(name, weights.encoding)]
+        inputs = [
+            self._constant(name, weights, "quantized", weights.integers),
+            *self._parameters(name, weights.encoding),
+        ]
         axis = {} if weights.encoding.axis is None else {"axis": weights.encoding.axis}
         return self._once(
             (weights, home), lambda: self.graph.compute("DequantizeLinear", inputs, f"{name}_dequantized", home, **axis)
@@ -112,7 +117,9 @@ class _Emitter:
     def _integer_bias(self, layer: Layer, bias: Array, scale: Array) -> None:
         encoding = Encoding.of_scale(scale, "int32", 2**31 - 1)
         rounded = RoundedWeights(encoding, Constant.of(encoding.quantize(bias)))
-        self.graph.set_input(layer.node, 2, self._dequantized(layer.node.inputs[2], rounded, self.graph.home(layer.node)))
+        self.graph.set_input(
+            layer.node, 2, self._dequantized(layer.node.inputs[2], rounded, self.graph.home(layer.node))
+        )
 
     def _peak(self, name: str, encoding: Encoding, home: Graph) -> str:
         """The largest magnitude along the encoding's axes, as the running model finds it."""

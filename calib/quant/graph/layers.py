@@ -233,5 +233,7 @@ def by_weight(layers: Iterable[Layer]) -> list[list[Layer]]:
     """Those that use the same weights in the same way, together. One rounding serves each group."""
     groups: dict[tuple[object, ...], list[Layer]] = {}
     for layer in layers:
-        groups.setdefault((layer.weight_name, layer.kind, layer.node.operator, layer.side, layer.axes), []).append(layer)
+        groups.setdefault((layer.weight_name, layer.kind, layer.node.operator, layer.side, layer.axes), []).append(
+            layer
+        )
     return list(groups.values())

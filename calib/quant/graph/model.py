@@ -127,7 +127,9 @@ class ModelGraph:
         """Pass an operation's output through a new one, which takes over its name. The old one's gains `suffix`."""
         result = node.outputs[0]
         self.set_output(node, self.fresh(f"{result}_{suffix}"))
-        added = operation(operator, [node.outputs[0], *others], result, self.fresh(f"{result}_{operator}"), **attributes)
+        added = operation(
+            operator, [node.outputs[0], *others], result, self.fresh(f"{result}_{operator}"), **attributes
+        )
         self.add(added, self._homes[node])
         return added
 

@@ -130,7 +130,11 @@ class Observed:
     def along(self, axis: int | None, count: int) -> ChannelStats | None:
         """`channels`, if they are so many and lie along this axis."""
         channels = self.channels
-        return channels if axis is not None and (channels.axis, len(channels)) == (axis, count) and not self.assumed else None
+        return (
+            channels
+            if axis is not None and (channels.axis, len(channels)) == (axis, count) and not self.assumed
+            else None
+        )
 
     @property
     def power(self) -> float:
@@ -152,7 +156,9 @@ class Observed:
         return bool(np.ndim(self.scale) or np.ndim(self.shift))
 
 
-def observe(graph: ModelGraph, shapes: Shapes, index: Index, by_name: Mapping[str, list[Tensor]]) -> dict[str, Observed]:
+def observe(
+    graph: ModelGraph, shapes: Shapes, index: Index, by_name: Mapping[str, list[Tensor]]
+) -> dict[str, Observed]:
     """By the names that tensors have in `graph`, which was prepared from `index`. `by_name` has those of the file."""
     ranks = _ranks(graph, shapes)
     recorded: dict[str, list[Tensor]] = {}

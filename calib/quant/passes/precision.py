@@ -57,7 +57,9 @@ def reliefs(plan: QuantPlan, reason: str = SENSITIVE) -> list[Relief]:
 
 def joined(chosen: list[Relief]) -> Pins:
     """The pins of several reliefs. Of two for one tensor, float wins."""
-    pins = sorted((pair for relief in chosen for pair in relief.pins.tensors.items()), key=lambda p: p[1].form == "float")
+    pins = sorted(
+        (pair for relief in chosen for pair in relief.pins.tensors.items()), key=lambda p: p[1].form == "float"
+    )
     return Pins(dict(pins), {position: why for relief in chosen for position, why in relief.pins.weights.items()})
 
 

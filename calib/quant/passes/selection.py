@@ -24,7 +24,9 @@ def run(plan: QuantPlan) -> None:
     for pattern in config.exclude:
         wanted.difference_update(found := _layers(own, pattern))
         if not found:
-            _pin(plan, _tensors(plan, pattern) or _unmatched(own, "--exclude", pattern), Pin("float", ASKED, None, True))
+            _pin(
+                plan, _tensors(plan, pattern) or _unmatched(own, "--exclude", pattern), Pin("float", ASKED, None, True)
+            )
     for position, layer in enumerate(layers):
         if reason := _obstacle(plan, layer) or (ASKED if layer not in wanted else plan.pins.weights.get(position)):
             plan.update(layer, mode="float", reason=reason)

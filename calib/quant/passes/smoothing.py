@@ -106,7 +106,9 @@ class _Scaling(NamedTuple):
 class _Smoother:
     def __init__(self, plan: QuantPlan) -> None:
         self.plan, self.regions = plan, Regions(plan)
-        self.faint = FAINT * float(np.sum(np.minimum([plan.layers[n].weight_harm for n in plan.with_mode("integer")], 0.01)))
+        self.faint = FAINT * float(
+            np.sum(np.minimum([plan.layers[n].weight_harm for n in plan.with_mode("integer")], 0.01))
+        )
         self.done: set[str] = set()
         """The tensors that were scaled."""
         self.tried: set[str] = set()
@@ -131,7 +133,10 @@ class _Smoother:
         edges = {name: plan.edges[name] for name in region.tensors if name in plan.edges}
         rounded = {name: plan.profiles[name] for name, edge in edges.items() if edge.grid == name}
         # To scale what is already rounded would only round it again.
-        if any(name in edges and edges[name].integer_source for name in region.entries) or not region.sinks + region.exits:
+        if (
+            any(name in edges and edges[name].integer_source for name in region.entries)
+            or not region.sinks + region.exits
+        ):
             return False
         needed = [*rounded, *(layer.input for layer in region.sinks)]
         if not all(n in plan.profiles and plan.profiles[n].observed.along(region.axis, region.count) for n in needed):

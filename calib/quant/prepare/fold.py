@@ -77,7 +77,11 @@ class _Folder:
             for inner in node.bodies.values():
                 self.fold(inner)
             results = self.evaluate(node)
-            if results and all(name in constants for name in node.reads) and results.keys().isdisjoint(self.graph.main.outputs):
+            if (
+                results
+                and all(name in constants for name in node.reads)
+                and results.keys().isdisjoint(self.graph.main.outputs)
+            ):
                 constants |= results
             else:
                 self.assumed |= {name: (constant, self.sources(node)) for name, constant in results.items()}

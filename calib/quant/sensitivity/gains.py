@@ -18,7 +18,18 @@ from calib.quant.sensitivity import curves, rules
 from calib.quant.sensitivity.flow import COHERENT, WHITE, Flow, through
 from calib.quant.sensitivity.harm import Profile, weight_harm
 
-_DECIDING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Hardmax", "Multinomial", "Floor", "Ceil", "Round", "Sign"}
+_DECIDING = {
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "NonMaxSuppression",
+    "Hardmax",
+    "Multinomial",
+    "Floor",
+    "Ceil",
+    "Round",
+    "Sign",
+}
 _DECIDING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 """These have no slope to go by, and yet a small error can change their answer. So their inputs count as outputs."""
 _AVERAGED = 16

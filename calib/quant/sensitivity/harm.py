@@ -153,7 +153,9 @@ def input_power(layer: Layer, channels: ChannelStats) -> Floats:
     return np.array([channels.variance * (1 - SLOW_SHARE), channels.variance * SLOW_SHARE + steady])
 
 
-def weight_harm(layer: Layer, gain: Gain, source: Profile | None, result: Profile | None, known: Floats | None) -> float:
+def weight_harm(
+    layer: Layer, gain: Gain, source: Profile | None, result: Profile | None, known: Floats | None
+) -> float:
     """Of rounding weights to 8 bits with a scale for each output. NaN if they are not all finite.
 
     `gain` is by the layer's output channels, and `known` holds the largest weight of each if that is at hand.

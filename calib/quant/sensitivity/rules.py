@@ -76,7 +76,12 @@ def _moments(flow: Flow, name: str, output: str, exponent: int = 1) -> tuple[Flo
     graph, after = flow.graph, flow.channels(output)
     with np.errstate(all="ignore"):
         if name in graph.constants:
-            vector = after and after.axis and after.axis < 0 and channel_vector(graph.constants[name], len(after), after.axis)
+            vector = (
+                after
+                and after.axis
+                and after.axis < 0
+                and channel_vector(graph.constants[name], len(after), after.axis)
+            )
             by_channel = isinstance(vector, np.ndarray)
             values = np.asarray(vector if by_channel else graph.constants[name].load(), np.float64) ** exponent
             return (values, np.square(values)) if by_channel else (values.mean(), np.square(values).mean())
@@ -112,7 +117,9 @@ def _product(flow: Flow, node: Node, output: str, gain: Gain) -> None:
             squares = np.square(curves.slope(curve.values, curves.nudged(points)))
             with np.errstate(all="ignore"):
                 relative = np.nan_to_num(squares / np.square(curve.values[0]), nan=0.0) @ shares
-                share = min(1.0, (gain[WHITE] @ result.power) * relative / (own[WHITE].sum() * (squares @ shares) + _TINY))
+                share = min(
+                    1.0, (gain[WHITE] @ result.power) * relative / (own[WHITE].sum() * (squares @ shares) + _TINY)
+                )
         flow.add(name, own * share, output)
         flow.add(name, own * (1 - share), output, keep=True)
 
@@ -155,7 +162,9 @@ def _normalized(flow: Flow, node: Node, output: str, gain: Gain) -> None:
         return unknown(flow, node, output, gain)
     after = flow.observed[output].channels
     aligned = all(flow.aligned(name, output) for name in sources)
-    variance = sum(flow.observed[name].channels.variance if aligned else flow.observed[name].variance for name in sources)
+    variance = sum(
+        flow.observed[name].channels.variance if aligned else flow.observed[name].variance for name in sources
+    )
     factor = after.variance / (variance + node.attribute("epsilon", 1e-12))
     if node.operator in operators.LAYER_NORMS | operators.RMS_NORMS:
         # All channels share one divisor. The median ratio of variances finds it even where a few channels are huge.
