@@ -10,6 +10,7 @@ from calib.core.dump import Tensor
 from calib.core.encoding import Array
 from calib.core.errors import CalibError
 from calib.exec.graph.nodes import Index
+from calib.exec.run.state import State
 from calib.quant.graph import proto
 from calib.quant.graph.constant import Constant
 from calib.quant.graph.model import ModelGraph
@@ -36,20 +37,12 @@ class Prepared:
     """The graph at the file's own opset, if operators had to be rewritten to raise that."""
 
 
-def prepare(
-    index: Index,
-    recorded: Mapping[str, list[Tensor]],
-    fixed: Mapping[str, Any],
-    supplied: Collection[str] = (),
-    opset: int = 0,
-) -> Prepared:
-    """Fold, fuse, and raise the opset to at least `opset`.
-
-    Args:
-        recorded: The dump's tensors, by their names in the model's file.
-        fixed: The inputs that always have one value.
-        supplied: The inputs that have an initializer, and that the data or a carried state overrides.
-    """
+def prepare(index: Index, recorded: Mapping[str, list[Tensor]], state: State, opset: int = 0) -> Prepared:
+    """Fold, fuse, and raise the opset to at least `opset`. `recorded` has the dump's tensors by the file's names."""
+    fixed = {name: value for name, value in state.fixed.items() if name not in state.carry.values()}
+    # A recording notes the shapes of the inputs that its samples gave.
+    given = next((tensors[0].dump.shapes for tensors in recorded.values()), {})
+    supplied = (given.keys() - fixed.keys()) | set(state.carry.values())
     graph, notes = ModelGraph.of(index), []
     _settle_inputs(graph, fixed, supplied)
     if any(constant.dtype == np.float16 for constant in graph.constants.values()):

@@ -11,9 +11,8 @@ from calib.exec.graph import operators
 from calib.exec.graph.nodes import Graph, Node
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
-from calib.quant.graph.model import OUTSIDE, ModelGraph
-from calib.quant.graph.observed import Observed
-from calib.quant.graph.proto import Shapes
+from calib.quant.graph.model import OUTSIDE
+from calib.quant.prepare.prepared import Prepared
 from calib.quant.sensitivity import curves, rules
 from calib.quant.sensitivity.flow import COHERENT, WHITE, Flow, through
 from calib.quant.sensitivity.harm import Profile, weight_harm
@@ -40,7 +39,7 @@ _FLAT = 0.1
 
 @dataclass(frozen=True)
 class Gains:
-    """The result of `analyse`."""
+    """How much each rounding would harm."""
 
     profiles: dict[str, Profile]
     """For each tensor that was recorded."""
@@ -48,8 +47,11 @@ class Gains:
     """The harm of rounding a layer's weights to 8 bits, by its operation and the weights' position."""
 
 
-def analyse(graph: ModelGraph, shapes: Shapes, observed: Mapping[str, Observed], judged: Collection[str]) -> Gains:
-    """`judged` names the outputs that count: all but caches and carried state."""
+def of_outputs(prepared: Prepared, outputs: Collection[str]) -> Gains:
+    """`outputs` names those that count, as the user's file does: all but caches and carried state."""
+    graph, shapes, observed = prepared.graph, prepared.shapes, prepared.observed
+    named = zip(graph.model.proto.graph.output, graph.main.outputs, strict=True)
+    judged = [value for info, value in named if info.name in outputs]
     flow = Flow(graph, shapes, observed)
     for name in judged:
         _seed(flow, name, len(judged) ** -0.5, set())

@@ -1,6 +1,5 @@
 """`calib quantize`."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,24 +9,33 @@ import calib
 from calib_cli import progress, terminal
 from calib_cli.data_options import data_options
 from calib_cli.groups import including
+from calib_cli.output_options import Force, Report
 from calib_cli.run_options import runtime_options, state_options
 
 
-def _choices(
+def _formats(
     target: Annotated[
         str, typer.Option(metavar="NAME", help="cpu (this one), x86-vnni, x86 (without VNNI), arm or tensorrt.")
     ] = "cpu",
     activations: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="uint8, int8, int16 or uint16. [default: the target's]")
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="uint8, int8, int16 or uint16 wherever that is safe; dynamic; or float. [default: the target decides]",
+        ),
     ] = None,
     symmetric: Annotated[bool, typer.Option("--symmetric", help="Centre activations' ranges on zero.")] = False,
     method: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="A range method, as for export. [default: mse around convolutions, else minmax]"
-        ),
+        typer.Option(metavar="NAME", help="A range method, as for export. [default: the least harm to the outputs]"),
     ] = None,
     percentile: Annotated[float | None, typer.Option(metavar="P", help="For the percentile methods.")] = None,
+) -> dict[str, Any]:
+    formats = {"target": target, "activations": activations, "symmetric": symmetric or None}
+    return {**formats, "method": method, "percentile": percentile}
+
+
+def _choices(
     include: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Quantize only these: by name, operator, output or weights. Repeatable."),
@@ -35,27 +43,64 @@ def _choices(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Leave these layers in float. Repeatable.")
     ] = None,
+    override: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN=TYPE|LOW,HIGH", help="Give tensors a type, dynamic, float or a range. Repeatable."
+        ),
+    ] = None,
     smooth: Annotated[bool, typer.Option(help="Move wide channels' scale into the weights.")] = True,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="PASS", help="Leave out a pass, such as bias_correction. Repeatable.")
+    ] = None,
 ) -> dict[str, Any]:
-    formats = {"target": target, "activations": activations, "symmetric": symmetric or None}
-    layers = {"include": include or (), "exclude": exclude or (), "smooth": smooth}
-    return {**formats, **layers, "method": method, "percentile": percentile}
+    # A tensor's name may hold "=", and a value never does.
+    overrides = {pattern: value for pattern, _, value in (text.rpartition("=") for text in override or ())}
+    if "" in overrides:
+        raise typer.BadParameter(f"{overrides['']!r} is not of the form PATTERN=VALUE", param_hint="--override")
+    layers = {"include": include or (), "exclude": exclude or (), "overrides": overrides}
+    return {**layers, "smooth": smooth, "skip": skip or ()}
 
 
-@including(_choices, state_options, runtime_options, data_options)
+def _goals(
+    data: Annotated[
+        str | None, typer.Option("--data", metavar="DATA", help="With a dump: samples to search and measure on.")
+    ] = None,
+    search: Annotated[
+        bool, typer.Option("--search", help="Fit the weights to the data too: slower, and more accurate.")
+    ] = False,
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Leave as little in float as gives this SQNR.")
+    ] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(metavar="POINTS", help="Likewise, to lose at most this much accuracy on labels.")
+    ] = None,
+) -> dict[str, Any]:
+    return {"data": data, "search": search, "min_sqnr": min_sqnr, "max_drop": max_drop}
+
+
+@including(_goals, _formats, _choices, state_options, runtime_options, data_options)
 def quantize(
     model: Annotated[Path, typer.Argument(help="The float model.")],
-    stats: Annotated[Path, typer.Argument(help="Its dump.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The model to write.")],
-    data: Annotated[
-        str | None, typer.Option("--data", metavar="DATA", help="Samples on which to search for a more accurate model.")
+    stats: Annotated[
+        str | None, typer.Argument(metavar="DATA", help="Samples, as for record; or the model's dump.")
     ] = None,
-    min_sqnr: Annotated[
-        float | None, typer.Option(metavar="DB", help="Leave as few layers in float as give this SQNR on --data.")
+    which: Annotated[
+        str | None, typer.Option("--model", metavar="M", help="In a pipeline's dump, the model's position or name.")
     ] = None,
+    save_stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the dump of DATA.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Samples to record at once.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every decision and its reason.")] = False,
+    report: Report = None,
+    force: Force = False,
     **options: Any,
 ) -> None:
-    """Write an INT8 model from a dump."""
-    with progress.bar("Trying candidates") if data else nullcontext() as report:
-        result = calib.quantize(model, stats, out, data=data, min_sqnr=min_sqnr, progress=report, **options)
-    terminal.say(*result.lines())
+    """Write a quantized model, from data or from a dump, and say how good it is."""
+    options |= {"which": which, "save_stats": save_stats, "workers": workers, "report": report, "force": force}
+    with progress.stages() as status:
+        result = calib.quantize(model, stats, out, status=status, **options)
+    if as_json:
+        terminal.say_json(result.as_json())
+    else:
+        terminal.say(*result.lines())

@@ -1,0 +1,169 @@
+"""One model's way from its dump to a checked file: prepare, plan, search, write, measure and repair."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from calib.comparison.running import ModelPair
+from calib.comparison.scorecard import Judge
+from calib.core.dump import Dump, Tensor
+from calib.core.errors import CalibError
+from calib.exec.graph import indexing, signature
+from calib.exec.graph.load import load
+from calib.exec.graph.nodes import Index
+from calib.exec.run.hashing import digest
+from calib.exec.run.runtime import Runtime
+from calib.exec.run.state import State
+from calib.exec.run.whole import WholeModel
+from calib.exec.stats import probe
+from calib.quant import pipeline, summary
+from calib.quant.config import Config
+from calib.quant.emit import guard, qdq, save
+
+from calib.quant.prepare.check import check_upgrade
+from calib.quant.prepare.prepared import prepare
+from calib.quant.search.goal import Goal, reach
+from calib.quant.search.progress import Status, Watcher
+from calib.quant.search.samples import Split
+from calib.quant.search.search import Outcome, Search
+from calib.quant.search.trial import Bench, Metric, Trial
+from calib.quant.sensitivity import gains
+from calib.quant.summary import Measurement, Quantization
+
+_MOST_OPTIMIZED_BYTES, _MOST_OPTIMIZED_LAYERS = 64 << 20, 1000
+"""Past these, a model is checked without ONNX Runtime's optimizer, which would hold its weights as floats twice, or
+take time that grows with the square of its layers."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Samples, and what they are to be used for."""
+
+    split: Split
+    search: bool
+    goal: Goal
+    metric: Metric | None
+
+
+class Job:
+    """`recorded` holds the dump's tensors by their names in the model's file."""
+
+    def __init__(
+        self,
+        index: Index,
+        dump: Dump,
+        recorded: Mapping[str, list[Tensor]],
+        state: State,
+        config: Config,
+        runtime: Runtime,
+        watch: Watcher,
+    ) -> None:
+        self.index, self.dump, self.state, self.config = index, dump, state, config
+        self.runtime, self.watch = runtime, watch
+        self.judge = Judge(index, state.carry)
+        watch(Status("Planning", 0, None))
+        self.prepared = prepare(index, recorded, state, config.opset)
+        feeds = probe.feeds([spec for spec in signature.inputs(index) if spec.required and spec.name not in state.fixed])
+        known = {name: value for name, value in state.fixed.items() if name in self.prepared.graph.main.inputs}
+        check_upgrade(self.prepared, (feed | known for feed in feeds), runtime)
+        self.gains = gains.of_outputs(self.prepared, self.judge.needed)
+        self.plan = pipeline.make(self.prepared, self.gains, config)
+        if not self.plan.with_mode("integer", "weight-only"):
+            raise CalibError(summary.refusal(self.plan))
+
+    def run(self, path: Path, evidence: Evidence | None) -> Quantization:
+        """Write the model at `path`. With samples, it is measured there, and is no success unless it meets its goal."""
+        notes = [*self.prepared.notes, *_cautions(self.dump, evidence)]
+        outcome = measured = None
+        if evidence:
+            files, measured, outcome = self._with_samples(path, evidence, notes)
+        else:
+            files = self._write(path)
+            self._check_loads(path)
+        plan = self.plan
+        size, original = (sum(f.stat().st_size for f in {f.resolve() for f in each}) for each in (files, self.index.model.files))
+        return Quantization(
+            files=files,
+            size=size,
+            original_size=original,
+            target=plan.target.title,
+            formats=summary.formats(plan),
+            settings=self.config.as_json(),
+            decisions=summary.layer_decisions(plan),
+            tensors=summary.tensor_decisions(plan),
+            notes=notes,
+            outcome=outcome,
+            measured=measured,
+        )
+
+    def _with_samples(self, path: Path, evidence: Evidence, notes: list[str]) -> tuple[list[Path], Measurement, Outcome | None]:
+        split, goal = evidence.split, evidence.goal
+        bench = Bench(self.index, self.state, self.runtime, self.judge, split.dataset.classes, evidence.metric, split.memory)
+        held, outcome = split.held or split.tuning, None
+        recorded = np.isin([np.uint64(digest(each.feed)) for each in held], self.dump.samples.digest[:]).any()
+        untouched = bool(split.held) and not recorded
+        if evidence.search:
+            search = Search(self.prepared, self.gains, bench, split.tuning, self.watch)
+            self.plan, outcome = search.run(self.plan, Trial(bench, held))
+            untouched &= not outcome.overruled
+        trials = [Trial(bench, samples) for samples in (split.tuning, held)]
+        if goal.asked and goal.missed(trials[0].score(self.plan).card):
+            self.plan = reach(self.plan, goal, trials[:1], self.watch)
+        # First the other samples get to mend it. Only if that fails do the held-back ones have a say, and lose the name.
+        for helping in (trials[:1], trials, None):
+            files = self._write(path)
+            measured = self._measure(path, evidence, untouched)
+            if not (missed := goal.missed(measured.scorecard)):
+                break
+            if helping is None:
+                raise CalibError(f"the quantized model cannot be repaired. {missed}")
+            if not goal.asked and helping is not trials:
+                notes.append(f"At first the model was broken, and so got more precision. {missed}")
+            untouched &= helping is not trials
+            self.plan = reach(self.plan, goal, helping, self.watch)
+        return files, measured, outcome
+
+    def _write(self, path: Path) -> list[Path]:
+        self.watch(Status("Writing", 0, None))
+        graph = qdq.emit(self.plan)
+        guard.guard(graph, self.prepared.decided)
+        metadata = {
+            "calib.version": version("onnx-calib"),
+            "calib.settings": json.dumps(self.config.as_json()),
+            "calib.data_options": self.dump.datasets[0].options if self.dump.datasets else "{}",
+        }
+        return save.save(graph, path, metadata)
+
+    def _check_loads(self, path: Path) -> None:
+        plan = self.plan
+        folded = sum(layer.weight.nbytes for layer in plan.with_mode("weight-only", "float") if layer.kind != "table")
+        optimize = folded < _MOST_OPTIMIZED_BYTES and len(plan.layers) < _MOST_OPTIMIZED_LAYERS
+        name = f"{self.index.model.path} once it is quantized"
+        WholeModel(path, replace(self.runtime, threads=1), name=name, optimize=optimize)
+
+    def _measure(self, path: Path, evidence: Evidence, untouched: bool) -> Measurement:
+        split = evidence.split
+        samples = [each.again() for each in split.held or split.tuning]
+        card = self.judge.scorecard(split.dataset.classes, needs_labels=split.labelled)
+        pair = ModelPair(self.index, indexing.index(load(path)), self.judge, self.state, self.runtime)
+        dataset = replace(split.dataset, samples=samples, count=len(samples))
+        pair.run(dataset, card, lambda done, total: self.watch(Status("Measuring", done, total)))
+        before, after = pair.costs(card)
+        return Measurement(card, untouched, before.latency, after.latency, self.runtime.threads)
+
+
+def _cautions(dump: Dump, evidence: Evidence | None) -> list[str]:
+    random = dump.random or bool(evidence and evidence.split.dataset.info.random)
+    skipped = "so smoothing and bias correction were skipped"
+    cautions = {
+        "The samples were random, so this model is good for a smoke test only.": random,
+        f"The dump holds only min and max, {skipped}: record without --minmax-only.": dump.minmax_only,
+        f"The dump is too old to hold means and variances, {skipped}: record it anew.": (
+            not dump.minmax_only and dump.totals.moments is None
+        ),
+    }
+    return [text for text, applies in cautions.items() if applies]

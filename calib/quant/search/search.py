@@ -1,0 +1,124 @@
+"""The search: try each change on samples, and keep those that help."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from calib.quant import pipeline
+from calib.quant.passes import precision
+from calib.quant.plan import QuantPlan
+from calib.quant.prepare.prepared import Prepared
+from calib.quant.search import fitting
+from calib.quant.search.progress import Status, Watcher
+from calib.quant.search.samples import KeptSample
+from calib.quant.search.trial import Bench, Trial
+from calib.quant.sensitivity.gains import Gains
+
+MOST_SCORED = 32
+"""Candidates are told apart on this many samples, unless a metric or labels need all."""
+BARELY_USABLE = 15.0
+"""Under this many measured dB, a gain is worth several times its usual cost."""
+RELIEF_COUNTS = (1, 3, 8)
+"""How many of the most sensitive roundings are spared, in turn, while that is worth its cost."""
+
+
+class Outcome(NamedTuple):
+    """What a search found. The scores are the user's metric, or else the SQNR in dB."""
+
+    searched: int
+    held_back: int
+    before: float
+    """From the dump alone, on the samples that the search did not use."""
+    after: float
+    kept: list[str]
+    """The changes that helped."""
+    unit: str
+    overruled: bool = False
+    """Whether those samples rejected the changes."""
+
+    def lines(self) -> list[str]:
+        """For the summary."""
+        kept = f"kept {', '.join(self.kept)}" if self.kept else "nothing reliably beat the dump alone"
+        before, after = (_text(score, self.unit) for score in (self.before, self.after))
+        measure = "SQNR" if self.unit else "the metric"
+        gain = f" On {self.held_back:,} more, {measure} went from {before} to {after}." if self.kept else ""
+        return [f"Searched on {self.searched:,} samples: {kept}.{gain}"]
+
+
+def _text(score: float, unit: str) -> str:
+    return f"{score:.1f}{unit}" if unit else f"{score:.6g}"
+
+
+@dataclass
+class Search:
+    """One search, which starts from the plan that the dump alone gives."""
+
+    prepared: Prepared
+    gains: Gains
+    bench: Bench
+    samples: Sequence[KeptSample]
+    watch: Watcher
+
+    def run(self, start: QuantPlan, held: Trial) -> tuple[QuantPlan, Outcome]:
+        """The best plan. If it scores worse on `held` than `start` does, that stays."""
+        unit = "" if self.bench.metric else " dB"
+        stride = 1 if self.bench.metric or self.bench.state.carry else -(-len(self.samples) // MOST_SCORED)
+        self._trial, self._unit = Trial(self.bench, self.samples[::stride]), unit
+        self._kept: list[str] = []
+        self.watch(Status("Measuring the start", 0, 1))
+        self._plan, self._score = start, self._trial.score(start)
+        self._other_ranges()
+        self._fit()
+        self._spare()
+        before = held.score(start).value
+        after = held.score(self._plan).value if self._kept else before
+        if after < before:
+            return start, Outcome(len(self.samples), len(held), before, before, [], unit, overruled=True)
+        return self._plan, Outcome(len(self.samples), len(held), before, after, self._kept, unit)
+
+    def _report(self, stage: str, done: int, total: int) -> None:
+        self.watch(Status(stage, done, total, _text(self._score.value, self._unit)))
+
+    def _keep_if_better(self, plan: QuantPlan, change: str, cost: float = 0.0) -> bool:
+        score = self._trial.score(plan)
+        if better := score.value - (0 if self.bench.metric else cost) > self._score.value:
+            self._plan, self._score = plan, score
+            self._kept += [change] * (change not in self._kept)
+        return better
+
+    def _other_ranges(self) -> None:
+        """The prediction that smoothing and ranges rest on can be wrong, so the plain ways get a try."""
+        config = self._plan.config
+        smoothed = any(each.smoothed for each in self._plan.layers.values())
+        changes = {"no smoothing": "smoothing"} if smoothed else {}
+        changes |= {"minmax ranges": "range_search"} if self._plan.edges and not config.method else {}
+        for done, (change, skipped) in enumerate(changes.items()):
+            if skipped not in config.skip:
+                self._report("Trying other ranges", done, len(changes))
+                other = replace(self._plan.config, skip=self._plan.config.skip | {skipped})
+                self._keep_if_better(pipeline.make(self.prepared, self.gains, other), change, 0.2)
+
+    def _fit(self) -> None:
+        self._report("Fitting weights", 0, 100)
+        fitted = fitting.fitted(
+            self._plan, self.bench, self.samples, lambda share: self._report("Fitting weights", round(100 * share), 100)
+        )
+        self._keep_if_better(fitted, "fitted weights and biases")
+
+    def _spare(self) -> None:
+        plan, count = self._plan, 0
+        ranked = [] if "precision" in plan.config.skip else precision.reliefs(plan)
+        for done, tried in enumerate(each for each in RELIEF_COUNTS if each < len(ranked)):
+            sqnr, more = self._score.card.sqnr, ranked[count:tried]
+            cost = sum(each.cost for each in more) / (precision.URGENCY if sqnr < BARELY_USABLE else 1)
+            # The ranking can be wrong, so these are hoped to hold twice the share of the noise that it gives them.
+            share = 2 * sum(each.harm for each in more) / (sum(each.harm for each in ranked[count:]) or 1)
+            candidate = pipeline.amended(plan, precision.joined(ranked[:tried]))
+            hopeless = sqnr >= precision.GOOD or (share < 1 and -10 * math.log10(1 - share) < cost)
+            if hopeless or not candidate.with_mode("integer", "weight-only"):
+                return
+            self._report("Sparing sensitive tensors", done, len(RELIEF_COUNTS))
+            if not self._keep_if_better(candidate, "more precision for the most sensitive", cost):
+                return
+            count = tried

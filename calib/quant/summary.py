@@ -1,0 +1,239 @@
+"""What `calib.quantize` returns: every decision with its reason, and what was measured."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from calib.comparison.scorecard import Scorecard, strict_json
+from calib.quant.plan import QuantPlan
+from calib.quant.search.search import Outcome
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_NAMED = 3
+
+
+class LayerDecision(NamedTuple):
+    """What one layer got."""
+
+    name: str
+    operator: str
+    mode: str
+    """"integer", "weight-only" or "float"."""
+    reason: str
+    """Why it is not "integer"."""
+    weights: int
+    """How many it has. Weights that several layers share count for the first."""
+    work: float
+    """Its multiply-adds in a sample."""
+    input: str
+    input_encoding: dict[str, Any] | None
+    weight_encoding: dict[str, Any] | None
+    smoothed: bool
+    bias_corrected: bool
+    harm: float
+    """The predicted noise at the outputs from its weights and its input. It ranks, and is no measure of accuracy."""
+
+
+class TensorDecision(NamedTuple):
+    """What one activation got, if it is rounded or was spared that."""
+
+    name: str
+    source: str
+    """Its name in the float model. It differs where smoothing rescaled the tensor."""
+    encoding: dict[str, Any] | None
+    reason: str
+    harm: float | None
+
+
+class Measurement(NamedTuple):
+    """The written file against the user's own, on samples."""
+
+    scorecard: Scorecard
+    held_back: bool
+    """Whether the samples had no part in the recording or in any choice."""
+    original_latency: float
+    """In seconds, for a sample."""
+    latency: float
+    threads: int
+
+
+@dataclass(frozen=True, repr=False)
+class Quantization:
+    """What `calib.quantize` did. Printing it gives the command's summary."""
+
+    files: list[Path]
+    """The model, then the file of its weights if it needs one."""
+    size: int
+    original_size: int
+    target: str
+    formats: str
+    settings: dict[str, Any]
+    decisions: list[LayerDecision]
+    tensors: list[TensorDecision]
+    notes: list[str] = field(default_factory=list)
+    outcome: Outcome | None = None
+    """Of the search, if there was one."""
+    measured: Measurement | None = None
+    """None from a dump alone."""
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of those whose weights are quantized."""
+        return list(dict.fromkeys(each.name for each in self.decisions if each.mode != "float"))
+
+    @property
+    def weight_only(self) -> dict[str, list[str]]:
+        """Those among them that compute in float, by reason."""
+        return self._by_reason("weight-only")
+
+    @property
+    def floats(self) -> dict[str, list[str]]:
+        """The layers whose weights stay in float, by reason."""
+        return self._by_reason("float")
+
+    @property
+    def smoothed(self) -> list[str]:
+        """The layers whose input's channels were evened out."""
+        return [each.name for each in self.decisions if each.smoothed]
+
+    @property
+    def share(self) -> float:
+        """Of all layers' weights, by number, that are quantized."""
+        return _share((each.weights, each.mode != "float") for each in self.decisions)
+
+    @property
+    def share_in_8_bits(self) -> float:
+        """Of all layers' multiply-adds, that have an 8-bit input."""
+        return _share((each.work, (each.input_encoding or {}).get("type", "").endswith("8")) for each in self.decisions)
+
+    def lines(self) -> list[str]:
+        """The summary that the command prints."""
+        sizes = f"{self.size / 1e6:,.2f} MB, from {self.original_size / 1e6:,.2f} MB"
+        lines = [f"Wrote {' and '.join(map(str, self.files))} ({sizes}) for {self.target}: {self.formats}."]
+        work = f"; {self.share_in_8_bits:.1%} of the multiply-adds have 8-bit inputs" * (self.share_in_8_bits > 0)
+        smoothed = f"; smoothed {len(self.smoothed):,}" * bool(self.smoothed)
+        count = _counted(len(self.layers), "layer")
+        lines.append(f"Quantized {count}, with {self.share:.1%} of all layers' weights{work}{smoothed}.")
+        lines += [f"Stored in 8 bits but computed in float, {why}: {_listed(n)}." for why, n in self.weight_only.items()]
+        lines += [f"Left in float, {why}: {_listed(names)}." for why, names in self.floats.items()]
+        if dynamic := [each.source for each in self.tensors if each.encoding and each.encoding["dynamic"]]:
+            lines.append(f"Scaled at run time: {_listed(dynamic)}.")
+        return [*lines, *self.notes, *(self.outcome.lines() if self.outcome else ()), *self.verdict()]
+
+    def verdict(self) -> list[str]:
+        """What was measured, or how to measure it."""
+        if not self.measured:
+            return [f"Accuracy was not measured. To measure it, run: calib compare MODEL {self.files[0]} DATA"]
+        card, held_back, before, after, threads = self.measured
+        samples = _counted(card.samples, "held-back sample" if held_back else "sample")
+        caution = "" if held_back else " that helped to shape it, so others may do worse"
+        speed = f"{after * 1e3:.3g} ms for a sample on {_counted(threads, 'thread')}, {after / before:.2f} of float's time"
+        return [f"Measured on {samples}{caution}:", *(f"  {line}" for line in (*card.lines(), *card.notes, speed))]
+
+    def as_json(self) -> dict[str, Any]:
+        """Everything, as strict JSON values, in which Inf is 1e308."""
+        measured = self.measured and self.measured._asdict() | {"scorecard": self.measured.scorecard.as_json()}
+        shares = {"share": self.share, "share_in_8_bits": self.share_in_8_bits}
+        sizes = {"files": list(map(str, self.files)), "size": self.size, "original_size": self.original_size}
+        return strict_json(
+            {"summary": self.lines(), **sizes, "target": self.target, "settings": self.settings, **shares}
+            | {"notes": self.notes, "search": self.outcome and self.outcome._asdict(), "measured": measured}
+            | {"layers": [each._asdict() for each in self.decisions]}
+            | {"tensors": [each._asdict() for each in self.tensors]}
+        )
+
+    def to_pandas(self) -> "DataFrame":
+        """A row for each layer."""
+        from calib.io.pages import verdict
+
+        return verdict.frame(self.as_json())
+
+    def _repr_html_(self) -> str:
+        from calib.io.pages import verdict
+
+        return verdict.notebook(self.as_json())
+
+    def __repr__(self) -> str:
+        return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in self.lines())
+
+    def _by_reason(self, mode: str) -> dict[str, list[str]]:
+        return _by_reason((each.reason, each.name) for each in self.decisions if each.mode == mode)
+
+
+def layer_decisions(plan: QuantPlan) -> list[LayerDecision]:
+    """In running order."""
+    found, counted = [], set[str]()
+    for layer, decided in plan.layers.items():
+        edge = plan.edges[layer.input] if decided.mode == "integer" else None
+        rounded = decided.weights and decided.weights.encoding.as_json() | {"method": decided.weights.method}
+        input_harm = plan.harms[edge.grid] / len(plan.edges[edge.grid].readers) if edge else 0.0
+        found.append(
+            LayerDecision(
+                name=layer.name,
+                operator=layer.node.operator,
+                mode=decided.mode,
+                reason=decided.reason,
+                weights=0 if layer.weight_name in counted else layer.weight.size,
+                work=plan.work(layer),
+                input=layer.input,
+                input_encoding=plan.encodings[edge.grid].as_json() if edge else None,
+                weight_encoding=rounded,
+                smoothed=decided.smoothed,
+                bias_corrected=decided.bias_shift is not None,
+                harm=input_harm + (decided.weight_harm if rounded else 0.0),
+            )
+        )
+        counted.add(layer.weight_name)
+    return found
+
+
+def tensor_decisions(plan: QuantPlan) -> list[TensorDecision]:
+    """Those that are rounded, and then those that were kept from it."""
+    found = []
+    for name, edge in plan.edges.items():
+        pin = plan.pin(name)
+        usual = "as a layer's input" if not edge.integer_source else "so that its producer runs in integers"
+        reason = f"shared with {edge.grid}" if edge.grid != name else pin.reason if pin else usual
+        source = plan.profiles[name].observed.source if name in plan.profiles else name
+        found.append(TensorDecision(name, source, plan.encoding(name).as_json(), reason, plan.harms.get(name)))
+    spared = {name: pin for name, pin in plan.pins.tensors.items() if pin.form == "float"}
+    return found + [TensorDecision(name, name, None, pin.reason, None) for name, pin in spared.items()]
+
+
+def formats(plan: QuantPlan) -> str:
+    """The number formats in use, in words."""
+    types = " and ".join(sorted({plan.encoding(name).dtype for name in plan.edges}, key=len)) or "float"
+    limits = {each.weights.encoding.levels[1] for each in plan.layers.values() if each.weights}
+    reduced = ", in 7 bits so that sums cannot saturate" * (min(limits) < 127)
+    return f"{'symmetric ' * (plan.config.symmetric and bool(plan.edges))}{types} activations, int8 weights per channel{reduced}"
+
+
+def refusal(plan: QuantPlan) -> str:
+    """Why a plan has nothing to quantize."""
+    floats = _by_reason((decided.reason, layer.name) for layer, decided in plan.layers.items())
+    causes = "; ".join(f"left in float, {why}: {_listed(names)}" for why, names in floats.items())
+    cause = causes or "it has no Conv, MatMul or Gemm with constant weights, and no embedding table"
+    return f"nothing in {plan.graph.model.path} can be quantized: {cause}"
+
+
+def _by_reason(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for reason, name in dict.fromkeys(pairs):
+        found.setdefault(reason, []).append(name)
+    return found
+
+
+def _share(parts: Iterable[tuple[float, bool]]) -> float:
+    sizes = list(parts)
+    return sum(size for size, counts in sizes if counts) / (sum(size for size, _ in sizes) or 1)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
