@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from calib.api.load import StatsOrPath, as_stats
 from calib.core import shards
 from calib.core.arguments import public
-from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.ranges import choose_each, union
 from calib.io import outputs
@@ -66,10 +65,12 @@ def export(
     dump = loaded.dump
     inputs = [*loaded.files, *(Path(file) for file in (for_model, *custom_ops) if isinstance(file, str | os.PathLike))]
     outputs.check(out, form.kind, inputs, force=force)
-    position = None if model is None else _position(dump, model)
+    position = None if model is None else dump.catalog.position(model)
     if for_model is None:
         if form.by_name and position is None and len(dump.catalog.models) > 1:
-            raise CalibError(f"the format {to} serves one model: pick one with --model, from {_models(dump)}")
+            raise CalibError(
+                f"the format {to} serves one model: pick one with --model, from {dump.catalog.listed_models}"
+            )
         pairs = [(t.info, [t]) for t in dump.tensors() if position in (None, t.key.model)]
     else:
         from calib.api.opening import model_path
@@ -111,18 +112,6 @@ def export(
         remedy = f"record {for_model} itself, or give --override NAME=LOW,HIGH"
         _warn(f"no range for {_listed(unmatched)}, which no recorded tensor matches; {remedy}")
     return Exported([entry.info.name for entry in entries if entry.choice], empty, unmatched)
-
-
-def _position(dump: Dump, model: int | str) -> int:
-    names = [info.name for info in dump.catalog.models]
-    found = [at for at, name in enumerate(names) if str(model) in (str(at), name, Path(name).stem)]
-    if len(found) != 1:
-        raise CalibError(f"--model {model} does not pick one of the dump's models: {_models(dump)}")
-    return found[0]
-
-
-def _models(dump: Dump) -> str:
-    return ", ".join(f"{position} ({info.name})" for position, info in enumerate(dump.catalog.models))
 
 
 def _listed(names: list[str]) -> str:

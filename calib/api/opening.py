@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence, Set
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -71,9 +72,27 @@ def executor(model: ModelSource, settings: Settings, hooks: Sequence[Hook] = ())
 
 def dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: DatasetInfo) -> Dump:
     """The dump of a finished recording."""
+    return completed(executor, bare_dump(executor, totals, samples, dataset))
+
+
+def bare_dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: DatasetInfo) -> Dump:
+    """With all that quantizing needs, and without what only lets a dump stand apart from its model."""
     from importlib.metadata import version
 
     versions = {module.__name__: module.__version__ for module in (np, onnx, onnxruntime, numba, h5py)}
     versions["calib"] = version("onnx-calib")
-    plan = executor.plan
-    return Dump(plan.catalog, totals, samples, [dataset], executor.options(), versions, probe.summarize(plan))
+    return Dump(executor.plan.catalog, totals, samples, [dataset], executor.options(), versions)
+
+
+def completed(executor: Executor, dump: Dump) -> Dump:
+    """With the probe, by which its model is recognized, and with each tensor's sensitivity."""
+    dump = replace(dump, probe=probe.summarize(executor.plan))
+    if dump.minmax_only or "only" in dump.options or not len(dump.samples):
+        return dump
+    from calib.quant.assessment import assess
+
+    # A model that cannot be prepared for quantizing must not cost a finished recording.
+    with suppress(Exception):
+        indexes = [analysis.index for analysis in executor.plan.analyses]
+        return replace(dump, sensitivity=assess(dump, indexes, executor.state))
+    return dump

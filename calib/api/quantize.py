@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,10 @@ from calib.api import opening
 from calib.api.data import inherit_options, open_dataset, set_files
 from calib.api.load import as_stats
 from calib.api.opening import Libraries, ModelSource, PathLike, Providers
-from calib.api.record import record_in_memory
 from calib.core import shards
 from calib.core.arguments import public
 from calib.core.dataset import Dataset
-from calib.core.dump import Dump
+from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError
 from calib.core.wiring import Wiring
 from calib.exec.graph import signature
@@ -26,17 +25,19 @@ from calib.exec.match import matching
 from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.state import State
+from calib.exec.stats import workers as threads
 from calib.io import kinds, outputs
 from calib.io.pages import verdict
 from calib.merging import MissingShardsWarning
 from calib.quant.config import configure
 from calib.quant.job import Evidence, Job
-from calib.quant.prepare.prepared import refuse_quantized
+from calib.quant.prepare.prepared import is_quantized
 from calib.quant.search.goal import Goal
 from calib.quant.search.progress import Status, Watcher
 from calib.quant.search.samples import Split
 from calib.quant.search.trial import Metric
 from calib.quant.summary import Quantization
+from calib.runs.journal import Journal
 from calib.stats import Stats
 
 _SEARCHED, _FOR_REPAIRS = 2048, 32
@@ -119,8 +120,10 @@ def quantize(
             file that was at `out` stays as it was.
     """
     skipped = [*([skip] if isinstance(skip, str) else skip), *([] if smooth else ["smoothing"])]
-    formats = {"symmetric": symmetric, "method": method, "percentile": percentile}
-    config = configure(target, activations, **formats, include=include, exclude=exclude, overrides=overrides, skip=skipped)
+    formats: dict[str, Any] = {"symmetric": symmetric, "method": method, "percentile": percentile}
+    config = configure(
+        target, activations, **formats, include=include, exclude=exclude, overrides=overrides, skip=skipped
+    )
     goal, watch = _goal(min_sqnr, max_drop), _watcher(progress, status)
     loaded = as_stats(stats) if _is_dump(stats) else None
     if loaded and data is None and not data_options.get("random"):
@@ -131,10 +134,14 @@ def quantize(
     if loaded:
         _refuse({"--save-stats": save_stats, "--workers": workers}, "has no bearing on a dump that is already recorded")
 
-    path, settings = opening.model_path(model), opening.settings(bool(loaded), memory, providers, custom_ops, carry, set)
+    path, settings = (
+        opening.model_path(model),
+        opening.settings(bool(loaded), memory, providers, custom_ops, carry, set),
+    )
     executor = Executor(Wiring([path]), replace(settings, carry={}, fixed={}) if loaded else settings)
     index, options = executor.plan.analyses[0].index, executor.plan.options
-    refuse_quantized(index)
+    if is_quantized(index):
+        raise CalibError(f"{path} is already quantized: start from the float model")
     state = _state(index, executor, loaded.dump, settings) if loaded else executor.state
     inputs, notes = [*executor.files, *set_files(set), *(loaded.files if loaded else ())], list[str]()
     dataset = None
@@ -155,38 +162,54 @@ def quantize(
         dump = loaded.dump
         for sentence in shards.missing(dump.datasets):
             warnings.warn(sentence, MissingShardsWarning, stacklevel=3)
-        position = None if which is None else matching.position(dump, which)
+        position = None if which is None else dump.catalog.position(which)
         recorded = matching.match(dump, path, position, settings.custom_ops).tensors
         if evidence:
             evidence.split.draw()
     else:
         count = split.dataset.count and split.dataset.count - (split.wanted or 0)
         rest = replace(split.dataset, samples=split.rest(), count=count)
-        dump = record_in_memory(executor, rest, workers, lambda done, total: watch(Status("Recording", done, total)))
-        recorded = {name: [dump.tensors()[row] for row in rows] for name, rows in dump.catalog.rows_by_name.items()}
+        dump = _record(executor, rest, workers, watch)
+        recorded = {name: [Tensor(dump, row) for row in rows] for name, rows in dump.catalog.rows_by_name.items()}
         if save_stats is not None:
-            Stats(opening.with_sensitivity(executor, dump)).save(save_stats, force=force)
+            Stats(opening.completed(executor, dump)).save(save_stats, force=force)
     del executor
     if evidence and evidence.search and not evidence.split.held:
-        raise CalibError(f"a search needs at least 2 samples, one to confirm its result; {split.dataset.info.name} has fewer")
+        raise CalibError(
+            f"a search needs at least 2 samples, one to confirm its result; {split.dataset.info.name} has fewer"
+        )
 
     job = Job(index, dump, recorded, state, config, replace(options.runtime, threads=cpus()), watch)
     with outputs.staging(Path(out), kinds.QUANTIZED_MODEL, inputs, force=force) as staged:
         result = job.run(staged, evidence)
-    result = replace(result, files=[Path(out).with_name(file.name) for file in result.files], notes=notes + result.notes)
+    result = replace(
+        result, files=[Path(out).with_name(file.name) for file in result.files], notes=notes + result.notes
+    )
     if report is not None:
         outputs.write_text(Path(report), verdict.page(result.as_json()))
     return result
 
 
 def _is_dump(source: Any) -> bool:
-    """Samples can be in HDF5 too, so the file's content decides. A damaged one counts as a dump, whose error says more."""
+    """Samples can be in HDF5 too, so the content decides. A damaged file counts as a dump, whose error says more."""
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, Stats)
     path = Path(source)
     with suppress(CalibError, OSError):
         return kinds.DUMP.recognizes(path)
     return path.suffix.lower() in (".h5", ".hdf5")
+
+
+def _record(executor: Executor, dataset: Dataset, workers: int | None, watch: Watcher) -> Dump:
+    if workers is not None and workers < 1:
+        raise CalibError(f"--workers must be at least 1, not {workers}")
+    executor = executor.suited(dataset.count)
+    journal = Journal(executor.plan)
+    with closing(threads.run(executor, dataset.samples, workers or executor.workers, {}, dataset.count)) as batches:
+        for batch in batches:
+            journal.add(batch)
+            watch(Status("Recording", journal.samples, dataset.count))
+    return opening.bare_dump(executor, journal.totals(), journal.rows(), dataset.info)
 
 
 def _goal(min_sqnr: float | None, max_drop: float | None) -> Goal:
@@ -222,7 +245,9 @@ def _state(index: Index, executor: Executor, dump: Dump, settings: Settings) -> 
     return State(specs, results, settings.carry or carry, fixed | given)
 
 
-def _read_as_recorded(data: Any, stats: Stats, state: State, model: Path, given: Mapping[str, Any]) -> tuple[Dataset, list[str]]:
+def _read_as_recorded(
+    data: Any, stats: Stats, state: State, model: Path, given: Mapping[str, Any]
+) -> tuple[Dataset, list[str]]:
     recorded = stats.dump.datasets[0].options if stats.dump.datasets else "{}"
     options, notes, differences = inherit_options(recorded, data, given, [model, *stats.files])
     for sentence in differences:
@@ -230,7 +255,9 @@ def _read_as_recorded(data: Any, stats: Stats, state: State, model: Path, given:
     return open_dataset(data, state.inputs, **options), notes
 
 
-def _check_outputs(out: Path, dump: PathLike | None, report: PathLike | None, inputs: list[Path], force: bool, random: bool) -> None:
+def _check_outputs(
+    out: Path, dump: PathLike | None, report: PathLike | None, inputs: list[Path], force: bool, random: bool
+) -> None:
     paths = [Path(each).resolve() for each in (out, dump, report) if each is not None]
     if len({*paths}) < len(paths):
         raise CalibError("the model, --save-stats and --report each need a file of their own")

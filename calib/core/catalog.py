@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import NamedTuple
 
+from calib.core.errors import CalibError
 from calib.core.keys import Key
 
 MASK_FLOOR = -4096.0
@@ -79,3 +81,15 @@ class Catalog:
         for row, tensor in enumerate(self.tensors):
             rows.setdefault(tensor.name, []).append(row)
         return rows
+
+    @property
+    def listed_models(self) -> str:
+        """Their positions and names, for a message."""
+        return ", ".join(f"{position} ({info.name})" for position, info in enumerate(self.models))
+
+    def position(self, model: int | str) -> int:
+        """Of the model that `--model` names: by its position, or its file's name."""
+        found = [at for at, (name, _) in enumerate(self.models) if str(model) in (str(at), name, PurePath(name).stem)]
+        if len(found) != 1:
+            raise CalibError(f"--model {model} does not pick one of the dump's models: {self.listed_models}")
+        return found[0]

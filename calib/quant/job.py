@@ -23,7 +23,6 @@ from calib.exec.stats import probe
 from calib.quant import pipeline, summary
 from calib.quant.config import Config
 from calib.quant.emit import guard, qdq, save
-
 from calib.quant.prepare.check import check_upgrade
 from calib.quant.prepare.prepared import prepare
 from calib.quant.search.goal import Goal, reach
@@ -67,7 +66,9 @@ class Job:
         self.judge = Judge(index, state.carry)
         watch(Status("Planning", 0, None))
         self.prepared = prepare(index, recorded, state, config.opset)
-        feeds = probe.feeds([spec for spec in signature.inputs(index) if spec.required and spec.name not in state.fixed])
+        feeds = probe.feeds(
+            [spec for spec in signature.inputs(index) if spec.required and spec.name not in state.fixed]
+        )
         known = {name: value for name, value in state.fixed.items() if name in self.prepared.graph.main.inputs}
         check_upgrade(self.prepared, (feed | known for feed in feeds), runtime)
         self.gains = gains.of_outputs(self.prepared, self.judge.needed)
@@ -85,7 +86,9 @@ class Job:
             files = self._write(path)
             self._check_loads(path)
         plan = self.plan
-        size, original = (sum(f.stat().st_size for f in {f.resolve() for f in each}) for each in (files, self.index.model.files))
+        size, original = (
+            sum(f.stat().st_size for f in {f.resolve() for f in each}) for each in (files, self.index.model.files)
+        )
         return Quantization(
             files=files,
             size=size,
@@ -100,9 +103,13 @@ class Job:
             measured=measured,
         )
 
-    def _with_samples(self, path: Path, evidence: Evidence, notes: list[str]) -> tuple[list[Path], Measurement, Outcome | None]:
+    def _with_samples(
+        self, path: Path, evidence: Evidence, notes: list[str]
+    ) -> tuple[list[Path], Measurement, Outcome | None]:
         split, goal = evidence.split, evidence.goal
-        bench = Bench(self.index, self.state, self.runtime, self.judge, split.dataset.classes, evidence.metric, split.memory)
+        bench = Bench(
+            self.index, self.state, self.runtime, self.judge, split.dataset.classes, evidence.metric, split.memory
+        )
         held, outcome = split.held or split.tuning, None
         recorded = np.isin([np.uint64(digest(each.feed)) for each in held], self.dump.samples.digest[:]).any()
         untouched = bool(split.held) and not recorded
@@ -113,7 +120,7 @@ class Job:
         trials = [Trial(bench, samples) for samples in (split.tuning, held)]
         if goal.asked and goal.missed(trials[0].score(self.plan).card):
             self.plan = reach(self.plan, goal, trials[:1], self.watch)
-        # First the other samples get to mend it. Only if that fails do the held-back ones have a say, and lose the name.
+        # The held-back samples get a say only if the others cannot mend the model, and then no longer count as such.
         for helping in (trials[:1], trials, None):
             files = self._write(path)
             measured = self._measure(path, evidence, untouched)

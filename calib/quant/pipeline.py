@@ -33,8 +33,8 @@ def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
     return plan
 
 
-def draft(prepared: Prepared, gains: Gains, config: Config, pins: Pins) -> QuantPlan:
-    """A plan that keeps to `pins`, without its weights."""
+def draft(prepared: Prepared, gains: Gains, config: Config, pins: Pins, until: str = "") -> QuantPlan:
+    """A plan that keeps to `pins`, without its weights. `until` names a pass after which to stop."""
     graph, twins = prepared.graph.copy()
     harms = {(twins[node], side): harm for (node, side), harm in gains.weights.items()}
     start = {layer: LayerPlan("integer", weight_harm=harms[layer.node, layer.side]) for layer in layers.find(graph)}
@@ -42,6 +42,8 @@ def draft(prepared: Prepared, gains: Gains, config: Config, pins: Pins) -> Quant
     for name, run in PASSES:
         if name not in config.skip:
             run(plan)
+        if name == until:
+            break
     return plan
 
 

@@ -117,7 +117,9 @@ class Quantization:
         smoothed = f"; smoothed {len(self.smoothed):,}" * bool(self.smoothed)
         count = _counted(len(self.layers), "layer")
         lines.append(f"Quantized {count}, with {self.share:.1%} of all layers' weights{work}{smoothed}.")
-        lines += [f"Stored in 8 bits but computed in float, {why}: {_listed(n)}." for why, n in self.weight_only.items()]
+        lines += [
+            f"Stored in 8 bits but computed in float, {why}: {_listed(n)}." for why, n in self.weight_only.items()
+        ]
         lines += [f"Left in float, {why}: {_listed(names)}." for why, names in self.floats.items()]
         if dynamic := [each.source for each in self.tensors if each.encoding and each.encoding["dynamic"]]:
             lines.append(f"Scaled at run time: {_listed(dynamic)}.")
@@ -130,7 +132,9 @@ class Quantization:
         card, held_back, before, after, threads = self.measured
         samples = _counted(card.samples, "held-back sample" if held_back else "sample")
         caution = "" if held_back else " that helped to shape it, so others may do worse"
-        speed = f"{after * 1e3:.3g} ms for a sample on {_counted(threads, 'thread')}, {after / before:.2f} of float's time"
+        speed = (
+            f"{after * 1e3:.3g} ms for a sample on {_counted(threads, 'thread')}, {after / before:.2f} of float's time"
+        )
         return [f"Measured on {samples}{caution}:", *(f"  {line}" for line in (*card.lines(), *card.notes, speed))]
 
     def as_json(self) -> dict[str, Any]:
@@ -208,7 +212,8 @@ def formats(plan: QuantPlan) -> str:
     types = " and ".join(sorted({plan.encoding(name).dtype for name in plan.edges}, key=len)) or "float"
     limits = {each.weights.encoding.levels[1] for each in plan.layers.values() if each.weights}
     reduced = ", in 7 bits so that sums cannot saturate" * (min(limits) < 127)
-    return f"{'symmetric ' * (plan.config.symmetric and bool(plan.edges))}{types} activations, int8 weights per channel{reduced}"
+    symmetric = "symmetric " * (plan.config.symmetric and bool(plan.edges))
+    return f"{symmetric}{types} activations, int8 weights per channel{reduced}"
 
 
 def refusal(plan: QuantPlan) -> str:

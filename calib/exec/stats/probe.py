@@ -52,7 +52,7 @@ def _summarize_model(plan: ExecutionPlan, model: int) -> Floats:
         rows[:, column] = [hashes.get(value, 0) for value in analysis.values]
     if any(node.random for node in analysis.index.main.walk()):
         return rows
-    for feed in _feeds([spec for spec in plan.inputs(model) if spec.required]):
+    for feed in feeds([spec for spec in plan.inputs(model) if spec.required]):
         # Made-up data can break a model in any way, and that must not cost a finished recording.
         with suppress(Exception), np.errstate(all="ignore"):
             observer = _Summing(analysis)
@@ -122,7 +122,8 @@ def _sums(values: NDArray[Any], low: float, high: float) -> tuple[float, float]:
     return total, squares
 
 
-def _feeds(specs: list[InputSpec]) -> Iterator[Feed]:
+def feeds(specs: list[InputSpec]) -> Iterator[Feed]:
+    """Made-up inputs in several sizes, to be tried until the model takes one."""
     if any(spec.kind != "tensor" or spec.dtype == object for spec in specs):
         return
     declared = [(None, None) if spec.shape is None else spec.shape for spec in specs]

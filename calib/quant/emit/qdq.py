@@ -138,7 +138,7 @@ class _Emitter:
         return self._once((name, home), make)
 
     def _restore_peak(self, layer: Layer, source: Encoding) -> None:
-        """A layer is linear up to its bias, so the peak that its input was divided by is multiplied back before that."""
+        """A layer is linear up to its bias, so the peak that its input was divided by is multiplied back there."""
         graph, node, bias = self.graph, layer.node, layer.bias
         axis = layer.output_axis or -1
         graph.set_inputs(node, node.inputs[:2])

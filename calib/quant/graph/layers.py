@@ -21,7 +21,7 @@ LEAST_TABLE_SIDE = 16
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """An operation and one constant operand of it. A recurrent operation has two such operands, and so is two layers."""
+    """An operation and one constant operand of it. A recurrent operation has two, and so is two layers."""
 
     graph: ModelGraph
     node: Node

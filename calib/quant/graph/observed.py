@@ -104,7 +104,7 @@ class Observed:
     def has_moments(self) -> bool:
         """Whether each channel's mean and variance were recorded."""
         return all(tensor.channel_mean is not None for tensor in self.tensors) and (
-            len({(tensor.channel_axis, np.shape(tensor.channel_mean)) for tensor in self.tensors}) == 1
+            len({(tensor.channel_axis, len(tensor.dump.totals.channels[tensor.row])) for tensor in self.tensors}) == 1
         )
 
     @cached_property
@@ -165,7 +165,7 @@ def observe(
     for entry in index.entries:
         named = [tensor for tensor in by_name.get(entry.name, []) if tensor.min is not None]
         # Calls of one function, and sibling branches, use the same names.
-        own = [tensor for tensor in named if tensor.key._replace(model=0) == entry.key]
+        own = [tensor for tensor in named if tensor.key._replace(model=0) == entry.key._replace(model=0)]
         recorded.setdefault(entry.value, []).extend(own or named)
     names = [name for body in graph.graphs() for name in body.inputs]
     names += [name for node in graph.nodes() for name in node.outputs if name]

@@ -190,7 +190,8 @@ class _Smoother:
     def _bounds(self, name: str, profile: Profile) -> Floats:
         """(2, channels): how far each must reach, on data that was not recorded too."""
         if self.plan.form(name) == "dynamic":
-            return profile.channels.mean + np.sqrt(profile.channels.variance) * [[-DYNAMIC_PEAK], [DYNAMIC_PEAK]]
+            reach = DYNAMIC_PEAK * np.sqrt(profile.channels.variance)
+            return np.array([profile.channels.mean - reach, profile.channels.mean + reach])
         return np.array(profile.tails.reach(np.log1p(HEADROOM_VALUES / profile.values_per_channel)))
 
     def _activation_harm(self, rounded: dict[str, Profile], shift: Floats, scale: Floats) -> float:

@@ -8,7 +8,6 @@ import numpy as np
 
 from calib.core.dump import Tensor
 from calib.core.encoding import Array
-from calib.core.errors import CalibError
 from calib.exec.graph.nodes import Index
 from calib.exec.run.state import State
 from calib.quant.graph import proto
@@ -62,11 +61,10 @@ def prepare(index: Index, recorded: Mapping[str, list[Tensor]], state: State, op
     return Prepared(graph, shapes, observe(graph, shapes, index, recorded), notes, decided, before)
 
 
-def refuse_quantized(index: Index) -> None:
-    """Rounding twice would lose accuracy for nothing."""
+def is_quantized(index: Index) -> bool:
+    """Whether calib or another tool has rounded the model already."""
     ours = index.model.proto.producer_name == "calib"
-    if ours or any(node.operator in _QUANTIZED for node in index.main.walk()):
-        raise CalibError(f"{index.model.path} is already quantized: start from the float model")
+    return ours or any(node.operator in _QUANTIZED for node in index.main.walk())
 
 
 def _settle_inputs(graph: ModelGraph, fixed: Mapping[str, Any], supplied: Collection[str]) -> None:

@@ -86,7 +86,7 @@ def _resize(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
 
 
 def _resize_like_tensorflow(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
-    """Opset 13 dropped this way of placing pixels. It lies half a pixel beyond half_pixel, which rounding can absorb."""
+    """Opset 13 dropped this way of placing pixels. It is half a pixel beyond half_pixel, which rounding absorbs."""
     rounding = {b"floor": "round_prefer_ceil", b"round_prefer_floor": "ceil"}
     mode = rounding.get(node.attribute("nearest_mode", b"round_prefer_floor"))
     nearest = node.attribute("mode", b"nearest") == b"nearest"

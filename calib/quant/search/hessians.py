@@ -50,13 +50,17 @@ class Hessian:
         """Count one value of the recorded tensor."""
         layer, observed = self._layer, self._observed
         if observed.is_mapped:
-            shift, scale = (along(np.atleast_1d(v), layer.input_axis, -layer.input_axis) for v in (observed.shift, observed.scale))
+            shift, scale = (
+                along(np.atleast_1d(v), layer.input_axis, -layer.input_axis) for v in (observed.shift, observed.scale)
+            )
             values = (values - shift) / scale
         rows = _vectors(layer, values, self._rows, self._rng).astype(np.float32, copy=False)
         if not len(rows):
             return
         self.count += len(rows)
-        self._sums += [each.sum(0, np.float64) for each in (rows, self._encoding.round(rows) if self._encoding else rows)]
+        self._sums += [
+            each.sum(0, np.float64) for each in (rows, self._encoding.round(rows) if self._encoding else rows)
+        ]
         if self._origin is None:
             # Products about a point near the mean lose little to cancellation.
             self._origin = rows.mean(0) * layer.has_free_bias

@@ -98,7 +98,9 @@ class Trial:
         samples = [each.sample for each in self._samples[: len(results)]]
         offered = {"labels": [_label(sample.labels) for sample in samples], "names": [each.name for each in samples]}
         taken = inspect.signature(metric).parameters
-        value = metric(self._references, results, **{key: each for key, each in offered.items() if key in list(taken)[2:]})
+        value = metric(
+            self._references, results, **{key: each for key, each in offered.items() if key in list(taken)[2:]}
+        )
         if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
             raise CalibError(f"the metric must give one number, not {type(value).__name__}")
         return -math.inf if math.isnan(value) else float(value)

@@ -32,12 +32,40 @@ def _elu(x: Floats, alpha: float) -> Any:
     return np.where(x > 0, x, alpha * np.expm1(x))
 
 
+def _clip(attribute: Callable[[str, float], float], x: Floats, low: Any = None, high: Any = None) -> Any:
+    return np.clip(
+        x, attribute("min", -np.inf) if low is None else low, attribute("max", np.inf) if high is None else high
+    )
+
+
 _PLAIN: dict[str, Callable[..., Any]] = {
-    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power},
-    **{"Neg": np.negative, "Abs": np.abs, "Reciprocal": np.reciprocal, "Sqrt": np.sqrt, "Exp": np.exp, "Log": np.log},
-    **{"Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan},
-    **{"Sinh": np.sinh, "Cosh": np.cosh, "Tanh": np.tanh, "Asinh": np.arcsinh, "Acosh": np.arccosh},
-    **{"Atanh": np.arctanh, "Erf": _erf, "Sigmoid": _sigmoid, "Identity": np.positive, "Cast": np.positive},
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Reciprocal": np.reciprocal,
+    "Sqrt": np.sqrt,
+    "Exp": np.exp,
+    "Log": np.log,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Tan": np.tan,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
+    "Atan": np.arctan,
+    "Sinh": np.sinh,
+    "Cosh": np.cosh,
+    "Tanh": np.tanh,
+    "Asinh": np.arcsinh,
+    "Acosh": np.arccosh,
+    "Atanh": np.arctanh,
+    "Erf": _erf,
+    "Sigmoid": _sigmoid,
+    "Identity": np.positive,
+    "Cast": np.positive,
     **dict.fromkeys(("Gelu", "com.microsoft.Gelu"), _gelu),
     "Min": lambda *values: reduce(np.minimum, values),
     "Max": lambda *values: reduce(np.maximum, values),
@@ -49,9 +77,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
 }
 _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
-    "Clip": lambda get, x, low=None, high=None: np.clip(
-        x, get("min", -np.inf) if low is None else low, get("max", np.inf) if high is None else high
-    ),
+    "Clip": _clip,
     "LeakyRelu": lambda get, x: np.where(x > 0, x, get("alpha", 0.01) * x),
     "HardSigmoid": lambda get, x: np.clip(get("alpha", 0.2) * x + get("beta", 0.5), 0, 1),
     "Elu": lambda get, x: _elu(x, get("alpha", 1.0)),
@@ -88,7 +114,7 @@ def slope(results: Floats, operand: Floats) -> Floats:
     """From two arrays like those of `nudged`. It is zero where the function has no value."""
     with np.errstate(all="ignore"):
         slopes = (results[1] - results[0]) / (operand[1] - operand[0])
-    return np.nan_to_num(slopes, nan=0.0).clip(-1e30, 1e30)
+    return np.asarray(np.nan_to_num(slopes, nan=0.0).clip(-1e30, 1e30))
 
 
 def trace(graph: ModelGraph, observed: Mapping[str, Observed]) -> dict[str, Curve]:

@@ -169,7 +169,7 @@ def _flat_ends(flow: Flow) -> dict[str, Range]:
 
     HardSwish gives zero for anything under -3, so levels spent down there would be wasted.
     """
-    graph, results = flow.graph, {}
+    graph, results = flow.graph, dict[str, list[str]]()
     for name, curve in flow.curves.items():
         if any(reader is OUTSIDE or reader.outputs[0] not in flow.curves for reader in graph.readers(name)):
             results.setdefault(curve.root, []).append(name)

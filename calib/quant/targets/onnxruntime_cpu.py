@@ -3,14 +3,16 @@
 import platform
 from dataclasses import replace
 from functools import cache
+from typing import TypeGuard
 
 import numpy as np
 from onnx import numpy_helper, parser
 
 from calib.exec.graph import operators
+from calib.exec.graph.nodes import Node
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.whole import WholeModel
-from calib.quant.graph.model import ModelGraph
+from calib.quant.graph.model import OUTSIDE, ModelGraph
 from calib.quant.graph.proto import Shapes
 from calib.quant.targets.target import OperatorRule, Speeds, Target
 
@@ -20,6 +22,7 @@ RULES = {
     **dict.fromkeys(("ConvTranspose", "MatMul", "Gemm"), OperatorRule("float")),
     **dict.fromkeys((*operators.RESHAPING, "Transpose", "MaxPool"), OperatorRule("shared")),
 }
+_PAIRS_CROSS = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 
 
 def _is_dequantized(graph: ModelGraph, name: str) -> bool:
@@ -63,6 +66,33 @@ def subtract_biases(graph: ModelGraph, shapes: Shapes) -> None:
             graph.set_inputs(adder, [product, graph.add_constant(f"{bias}_negated", -graph.constants[bias].load())])
 
 
+def spell_out_signed_pairs(graph: ModelGraph, shapes: Shapes) -> None:
+    """ONNX Runtime copies a Q/DQ pair to the other side of an operator that only moves values.
+
+    From opset 21, on x86, it then fails to load its own copy of an int8 pair. So each copy is written here already.
+    """
+
+    def is_signed(node: Node | None, operator: str) -> TypeGuard[Node]:
+        zero_point = graph.constants.get(node.inputs[2]) if node and node.operator == operator else None
+        return bool(node and zero_point and zero_point.dtype == np.int8 and node.inputs[0] not in graph.constants)
+
+    def add_pair(name: str, like: Node, readers: list[Node]) -> None:
+        home = graph.home(like)
+        integers = graph.compute("QuantizeLinear", [name, *like.inputs[1:]], f"{name}_quantized", home)
+        rounded = graph.compute("DequantizeLinear", [integers, *like.inputs[1:]], f"{name}_dequantized", home)
+        graph.reroute(name, rounded, [each for each in readers if each is not OUTSIDE and graph.home(each) is home])
+
+    movers = [node for node in graph.nodes() if node.operator in _PAIRS_CROSS] if graph.opsets[""] >= 21 else []
+    for node in movers:
+        source, readers = graph.producer(node.inputs[0]), graph.readers(node.outputs[0])
+        if is_signed(source, "DequantizeLinear") and not any(each.operator == "QuantizeLinear" for each in readers):
+            add_pair(node.outputs[0], source, readers)
+    for node in reversed(movers):
+        reader = graph.only_reader(node.outputs[0])
+        if is_signed(reader, "QuantizeLinear") and not _is_dequantized(graph, node.inputs[0]):
+            add_pair(node.inputs[0], reader, [node])
+
+
 _VNNI = Speeds(0.0145, 0.0045, 0.06, 0.06, 0.03, 0.12, 0.15, 500)
 _X86 = Target(
     "x86-vnni",
@@ -71,7 +101,7 @@ _X86 = Target(
     folds_casts=True,
     dynamic=True,
     speeds=_VNNI,
-    workarounds=(keep_pools_in_float, subtract_biases),
+    workarounds=(keep_pools_in_float, subtract_biases, spell_out_signed_pairs),
 )
 TARGETS = (
     _X86,

@@ -34,5 +34,5 @@ def rounded(layer: Layer, weight: Array, encoding: Encoding, hessians: Array) ->
             owed = shares[:, at : at + 1, start:at] @ errors[:, start:at]
             integers[:, at] = unit.quantize(wanted[:, at - start] + owed[:, 0])
             errors[:, at] = steps[:, at] - integers[:, at]
-    integers = integers[each, np.argsort(order, axis=1)].reshape(groups, -1, size, outputs).transpose(0, 3, 1, 2)
-    return RoundedWeights(encoding, Constant.of(np.ascontiguousarray(layer.from_kernel(integers))), "gptq")
+    restored = integers[each, np.argsort(order, axis=1)].reshape(groups, -1, size, outputs).transpose(0, 3, 1, 2)
+    return RoundedWeights(encoding, Constant.of(np.ascontiguousarray(layer.from_kernel(restored))), "gptq")
