@@ -6,9 +6,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tokenizers
 from cases import CASES, F, W, build, feeds, rand
+from PIL import Image
 
 import calib
+from calib.api.data import open_dataset
+from calib.core.dataset import InputSpec
 
 LAYERS = "g (float[N,8] x) => (float[N,8] y, int64[N,1] label) {{ {} label = ArgMax<axis=1>(y) }}"
 LINEAR = "g ({}[{},8] x) => ({}[N,8] y) {{ {} }}"
@@ -119,3 +123,65 @@ def test_command(pair, cli, tmp_path):
     assert "Neg" in failed.stdout and "worst samples" in failed.stdout and "under --min-sqnr 30" in failed.stderr
     same = json.loads(cli("compare", pair[0], pair[0], "x.npy", "--json", "--min-sqnr", 30).stdout)
     assert same["outputs"]["y"]["sqnr"] > 1000 and not same["tensors"] and same["float"]["latency"] > 0
+
+
+def test_labels_give_accuracy_and_max_drop_sets_the_status(pair, cli, tmp_path):
+    x = np.concatenate(rand(4, 8, n=25))
+    wanted, actual = (run(path, [{"x": x}]).argmax(1) for path in pair)
+    truth = np.where(np.arange(100) < 90, wanted, (wanted + 1) % 8)
+    np.savez(tmp_path / "x.npz", x=x, truth=truth)
+    accuracy = calib.compare(*pair, tmp_path / "x.npz", labels="truth", batch_size=8, max_drop=50).accuracy
+    assert (accuracy.count, accuracy.reference, accuracy.quantized) == (100, 90, np.sum(actual == truth))
+    assert 0 < accuracy.interval[0] < accuracy.drop < accuracy.interval[1]
+    failed = cli("compare", *pair, "x.npz", "--labels", "truth", "--max-drop", 1, "--top", 0, status=1)
+    assert "90.00% in float" in failed.stdout and "over --max-drop 1" in failed.stderr
+
+
+def test_pictures_are_read_as_the_recording_read_them(save, tmp_path):
+    for at, folder in enumerate(("day", "night")):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+        Image.fromarray(np.random.default_rng(at).integers(0, 255, (8, 8, 3), np.uint8)).save(
+            tmp_path / "data" / folder / "a.png"
+        )
+    text = "g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Add(x, k) }"
+    reference, shifted, data = save(build(text, k=F(0)), "float.onnx"), build(text, k=F(0.01)), tmp_path / "data"
+    stated = calib.compare(reference, save(shifted), data, scale="1/255")
+    assert stated.accuracy is None and "Accuracy was not measured" in stated.notes[0]
+    options = open_dataset(data, [InputSpec("x", np.dtype(F), (1, 3, 8, 8))], scale="1/255").info.options
+    onnx.helper.set_model_props(shifted, {"calib.data_options": options})
+    inherited = calib.compare(reference, save(shifted), data)
+    assert inherited.sqnr == stated.sqnr and "--scale 1/255" in " ".join(inherited.notes)
+    with pytest.warns(UserWarning, match="the recording's was read with"):
+        assert calib.compare(reference, save(shifted), data, scale=1).sqnr > stated.sqnr + 40
+
+
+def test_folders_of_a_language_model_with_a_cache(save, tmp_path):
+    """Its table is tied to its head, and a step fails unless the mask covers the past."""
+    text = """g (int64[B,S] input_ids, int64[B,T] attention_mask, float[B,1,past_length,8] past_key)
+        => (float[B,S,40] logits, float[B,1,T,8] present_key) {
+        table = Transpose(head) e = Gather(table, input_ids) k = Unsqueeze(e, one)
+        all = Concat<axis=2>(past_key, k) m = Cast<to=1>(attention_mask) u = Unsqueeze(m, axes)
+        present_key = Mul(all, u) n = Neg(e) logits = MatMul(n, head) }"""
+    head, words = rand(8, 40)[0], [f"w{at}" for at in range(40)]
+    for name, weights in (("float", head), ("small", np.round(head, 1))):
+        (tmp_path / name).mkdir()
+        save(build(text, head=weights, one=np.array([1]), axes=np.array([1, 3])), f"{name}/decoder.onnx")
+        config = {"model": {"decoder": {"filename": "decoder.onnx"}, "context_length": 16}}
+        (tmp_path / name / "genai_config.json").write_text(json.dumps(config))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "float" / "tokenizer.json"))
+    ids = np.random.default_rng(0).integers(0, 40, (2, 16))
+    (tmp_path / "text.txt").write_text(" ".join(words[at] for at in ids.flat))
+    result = calib.compare(tmp_path / "float", tmp_path / "small", tmp_path / "text.txt")
+    logits = -head.T[ids[:, :-1]].astype(float) @ head
+    losses = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, ids[:, 1:, None], 2)[..., 0]
+    assert result.outputs["logits"].reference_perplexity == pytest.approx(np.exp(losses.mean()), rel=1e-4)
+    assert result.outputs["logits"].kl > 0 and not result.outputs["present_key"].judged
+    assert result.quantized.prompt == 16 and result.quantized.prefill > 0 and result.quantized.per_token > 0
+    assert {tensor.name for tensor in result.tensors} == {"e", "logits"}
+
+
+def test_a_folder_must_hold_one_model(pair, tmp_path):
+    with pytest.raises(calib.CalibError, match=r"several models; give one of them: float.onnx, int8.onnx"):
+        calib.compare(tmp_path, pair[1], feeds(rand(4, 8)))

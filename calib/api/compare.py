@@ -23,6 +23,7 @@ from calib.exec.graph.load import load
 from calib.exec.graph.nodes import Index
 from calib.exec.run.executor import memory_bytes
 from calib.exec.run.parallelism import cpus
+from calib.exec.run.providers import QNN
 from calib.exec.run.runtime import Runtime, configure
 from calib.exec.run.state import State
 from calib.io import kinds, outputs
@@ -85,9 +86,11 @@ def compare(
     scorecard = judge.scorecard(dataset.classes, needs_labels=needs_labels)
     pair = ModelPair(reference, candidate, judge, state, runtime)
     pair.run(dataset, scorecard, progress)
-    costs, feeds = pair.costs(scorecard), pair.feeds
+    costs, feeds = pair.costs(), pair.feeds
     del pair  # The blame opens sessions of its own.
 
+    if QNN in runtime.provider_names:
+        notes.append("The float model ran on the CPU. On x86, QNN is a simulator, whose time is not a device's.")
     blamed = Blame([], 0)
     if top and scorecard.sqnr < math.inf:
         try:

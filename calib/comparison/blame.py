@@ -5,7 +5,6 @@ is quantized alone, and the outputs are measured. Alone, because neighbours fail
 sites gains nothing, and would make each look harmless.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calib.comparison.alignment import as_array
+from calib.comparison.group_testing import AT_ONCE, find_harms
 from calib.comparison.hybrid import Hybrid, Site, Values
 from calib.comparison.interface import Interface
 from calib.comparison.pairing import FlatGraph, shared_tensors
@@ -34,8 +34,6 @@ _LEAST_TRIALS = 32
 _ENOUGH_TRIALS = 64
 """Past this many, further samples are worth more than further trials."""
 _MOST_TRIALS = 400
-_AT_ONCE = 4
-"""Trials that are chosen together, so that they can run side by side."""
 _FLOAT_ROUNDING = 1e-10
 """Noise below this share of the signal is no more than float32's own."""
 
@@ -101,7 +99,7 @@ def blame(
             scorecard.add(baseline, hybrid.run(baseline, chosen), feed={n: baseline[n] for n in feeds[0]})
         return scorecard.noise
 
-    pool = ThreadPoolExecutor(max(min(runtime.threads, _AT_ONCE), 1))
+    pool = ThreadPoolExecutor(max(min(runtime.threads, AT_ONCE), 1))
 
     def measure(groups: Iterable[Collection[Site]]) -> list[float]:
         nonlocal done
@@ -113,7 +111,7 @@ def blame(
         return found
 
     try:
-        harms, measured = _search(sites, local, measure, trials, top)
+        harms, measured = find_harms(sites, local, measure, trials, top)
         ranked = sorted(sites, key=lambda site: -harms[site])
         rests = measure(ranked[rank + 1 :] for rank in range(min(top, len(ranked))))
     finally:
@@ -134,54 +132,6 @@ def blame(
             )
             rows.setdefault((culprit.name, culprit.cause), row)
     return Blame(list(rows.values()), len(samples))
-
-
-def _search(
-    sites: list[Site],
-    local: Mapping[Site, float],
-    measure: Callable[[list[list[Site]]], list[float]],
-    trials: int,
-    top: int,
-) -> tuple[dict[Site, float], set[Site]]:
-    """Each site's harm, and the sites for which it was measured alone.
-
-    With too few trials for that, groups of neighbours are measured and the most harmful are split. Until a group is
-    split, its harm is shared out by the square root of its sites' own noise.
-    """
-    prior = {site: math.sqrt(min(local[site], 1.0)) for site in sites}
-    harms: dict[Site, float] = {}
-    measured: set[Site] = set()
-    groups: dict[Site, tuple[list[Site], float]] = {}
-
-    def note(group: list[Site], noise: float) -> None:
-        total = sum(prior[site] for site in group)
-        harms.update({site: noise * prior[site] / total for site in group})
-        groups.update(dict.fromkeys(group, (group, noise)))
-
-    size = 1 if len(sites) <= trials else math.ceil(len(sites) / (trials // 3))
-    parts = [sites[start : start + size] for start in range(0, len(sites), size)]
-    while parts:
-        for part, noise in zip(parts, measure(parts), strict=True):
-            whole, whole_noise = groups.get(part[0], ([], 0.0))
-            note(part, noise)
-            measured.update(part if len(part) == 1 else ())
-            if rest := [site for site in whole if site not in part]:
-                # Noises add up only roughly, so the rest is never taken for harmless.
-                note(rest, max(whole_noise - noise, whole_noise / 20))
-        trials -= len(parts)
-        suspects = sorted(sites, key=lambda site: -harms[site])
-        if trials <= top // 2:  # The last trials go to those that will be listed.
-            parts = [[site] for site in suspects[:top] if site not in measured][: _AT_ONCE if trials > -top else 0]
-            continue
-        undecided = {id(groups[site][0]): groups[site][0] for site in suspects if site not in measured}
-        parts = [_likelier_half(group, prior) for group in list(undecided.values())[:_AT_ONCE]]
-    return harms, measured
-
-
-def _likelier_half(group: list[Site], prior: Mapping[Site, float]) -> list[Site]:
-    ordered = sorted(group, key=lambda site: -prior[site])
-    shares = np.cumsum([prior[site] for site in ordered])
-    return ordered[: max(int(np.searchsorted(shares, shares[-1] / 2, side="right")), 1)]
 
 
 def _prepare(

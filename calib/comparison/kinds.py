@@ -58,7 +58,9 @@ def classify(traits: OutputTraits, values: NDArray[Any]) -> OutputForm:
     bounded = bool(values.size and values.min() >= 0 and values.max() <= 1)
     squashed = bool(traits.ends & {"Sigmoid", "Softmax"})
 
-    if linear and len(shape) > 1 and width in traits.vocabularies:
+    # A head may be padded to a round size, a little past the vocabulary.
+    over_tokens = traits.vocabulary <= width <= 1.05 * traits.vocabulary and named != "embedding"
+    if len(shape) in (2, 3) and ((linear and over_tokens) or (named == "logits" and (over_tokens or traits.generates))):
         return OutputForm("language-model logits")
     if bounded and (summing := _axis_that_sums_to_one(values)) is not None:
         return OutputForm("probabilities", summing)
@@ -80,7 +82,7 @@ def classify(traits: OutputTraits, values: NDArray[Any]) -> OutputForm:
     if one_track and (named == "sound" or (synthesized and (len(shape) == 3 or shape[-1] > 4096))):
         return OutputForm("sound")
     one_vector = len(shape) in (2, 3) or (len(shape) == 4 and shape[2:] == (1, 1))
-    if one_vector and (_is_round(width) or traits.ends & NORMALIZATIONS):
+    if one_vector and (_is_round(width) or traits.ends & NORMALIZATIONS or _has_unit_rows(values)):
         return OutputForm("embedding")
     if one_vector and width > 1 and not traits.joined and width != 4 and (linear or _pooled(traits, shape)):
         return OutputForm("logits", axis)
@@ -92,9 +94,13 @@ def _is_round(width: int) -> bool:
     return width > 0 and width % 64 == 0
 
 
+def _has_unit_rows(values: NDArray[Any]) -> bool:
+    return values.shape[-1] > 4 and np.allclose(np.linalg.norm(values.astype(np.float64), axis=-1), 1, atol=2e-3)
+
+
 def _pooled(traits: OutputTraits, shape: tuple[int, ...]) -> bool:
     """Whether a classifier made of convolutions alone could have given it."""
-    return len(shape) != 3 and bool(traits.ends) and traits.ends <= POOLS | CONVOLUTIONS | {"ReduceMean"}
+    return len(shape) != 3 and bool(traits.ends) and traits.ends <= POOLS | CONVOLUTIONS
 
 
 def _axis_that_sums_to_one(values: NDArray[Any]) -> int | None:

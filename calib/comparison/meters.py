@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 
 from calib.comparison import alignment
 from calib.comparison.kinds import CLASSIFYING, Kind, OutputForm
+from calib.comparison.language import TokenMeter
 from calib.comparison.parts import ChannelSums, OutputPart
 from calib.comparison.traits import OutputTraits
 from calib.core.catalog import MASK_FLOOR
-from calib.core.metrics import ErrorSums, Rows, decibels, divergence, share_at_most
+from calib.core.metrics import ErrorSums, Rows, decibels, share_at_most
 
 LEAST_SQNR = 10.0
 LEAST_AGREEMENT = 0.85
+MOST_KL = 0.3
+"""In nats for each token. It raises perplexity by about a third."""
 _ENOUGH = 8
 """Fewer answers than this prove nothing, and fewer values have no mean to speak of."""
 _TIED_LOGITS = 0.1
@@ -67,7 +70,7 @@ class OutputMeter:
         self._rows = self._agreeing = self._tied = 0
         self._low, self._high = math.inf, -math.inf
         self._detections, self._detection_error, self._largest_score_error = 0, 0.0, 0.0
-        self._kl, self._losses, self._tokens, self._echoes = 0.0, np.zeros(2), 0, 0
+        self._tokens = TokenMeter(traits.generates)
 
     def add(self, wanted: NDArray[Any], actual: NDArray[Any], feed: Mapping[str, Any]) -> float:
         """Count one sample, and give its own SQNR."""
@@ -103,7 +106,7 @@ class OutputMeter:
         if self.kind in CLASSIFYING and not self.variable:
             choices = self._count_agreement(ours, theirs)
             if self.kind == "language-model logits":
-                self._count_tokens(ours, theirs, choices, feed, real)
+                self._tokens.add(ours, theirs, choices, feed.get(self.traits.tokens, []), real)
         elif self.kind == "image":
             self._low, self._high = min(self._low, float(ours.min())), max(self._high, float(ours.max()))
         elif self.kind == "scores":
@@ -129,19 +132,15 @@ class OutputMeter:
             notes.append("judged by its scores" if part.scores else "judged by its worst part, as their scales differ")
         if sums.noise == math.inf:
             notes.append("the quantized model gives NaN or Inf")
-        perplexities: list[float | None] = [None, None]
-        # A masked language model gives back the token that it was shown, and predicts no next one.
-        if self._tokens and 2 * self._echoes < self._rows:
-            perplexities = np.exp(np.minimum(np.nan_to_num(self._losses / self._tokens, nan=700), 700)).tolist()
         peak = self._high - self._low
         return OutputError(
             self.kind,
             sqnr,
             cosine=sums.cosine,
             top1=top1,
-            kl=self._kl / self._rows if self.kind == "language-model logits" and self._rows else None,
-            reference_perplexity=perplexities[0],
-            perplexity=perplexities[1],
+            kl=self._tokens.kl,
+            reference_perplexity=self._tokens.perplexities[0],
+            perplexity=self._tokens.perplexities[1],
             psnr=decibels(peak**2 * sums.count, sums.noise) if 0 < peak < math.inf else None,
             score_error=self._detection_error / self._detections if self._detections else None,
             note="; ".join(notes),
@@ -159,6 +158,8 @@ class OutputMeter:
         by_scores = self.kind == "scores" or (part is not None and part.scores and self._sums.sqnr >= LEAST_SQNR)
         if sqnr is not None and sqnr < LEAST_SQNR and not (by_scores and self._largest_score_error < _HARMLESS):
             return f"has an SQNR of only {sqnr:.1f} dB"
+        if (kl := self._tokens.kl) is not None:  # Many next tokens are about as likely, so agreement says little.
+            return f"has a KL divergence of {kl:.2f}" if kl > MOST_KL else ""
         if self._rows >= _ENOUGH and share_at_most(self._agreeing + self._tied, self._rows) < LEAST_AGREEMENT:
             return f"gives the float model's answer only {self._agreeing / self._rows:.0%} of the time"
         return ""
@@ -182,23 +183,6 @@ class OutputMeter:
         self._agreeing += len(ours) - len(changed)
         self._tied += int(np.count_nonzero(chosen >= least))
         return np.asarray(ours)
-
-    def _count_tokens(
-        self, wanted: Rows, actual: Rows, choices: Rows, feed: Mapping[str, Any], real: NDArray[np.bool_] | None
-    ) -> None:
-        """Count the KL divergence, and each model's loss on the text's next token."""
-        kl, normalizers = divergence(wanted, actual)
-        self._kl += kl
-        tokens = np.atleast_2d(feed.get(self.traits.vocabularies[wanted.shape[1]], []))
-        real = np.ones(tokens.shape, bool) if real is None else real
-        if tokens.ndim != 2 or real.shape != tokens.shape or np.count_nonzero(real) != len(wanted):
-            return
-        texts, tokens = np.nonzero(real)[0], tokens[real].astype(np.intp)
-        followed = np.flatnonzero(texts[:-1] == texts[1:])
-        for model, logits in enumerate((wanted, actual)):
-            self._losses[model] += np.sum(normalizers[model, followed] - logits[followed, tokens[followed + 1]])
-        self._tokens += len(followed)
-        self._echoes += int(np.count_nonzero(choices == tokens))
 
     def _count_scores(self, wanted: NDArray[Any], actual: NDArray[Any]) -> None:
         errors = np.abs(actual - wanted)

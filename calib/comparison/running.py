@@ -82,18 +82,16 @@ class ModelPair:
                 progress(count + 1, dataset.count)
         self._seconds = time.perf_counter() - started
 
-    def costs(self, scorecard: Scorecard) -> tuple[Cost, Cost]:
+    def costs(self) -> tuple[Cost, Cost]:
         """Each model's size and times, after `run`."""
         seconds = max(_TIMING_SHARE * self._seconds, 0.02)
         reference, quantized = (
             Cost(index.model.path.name, sum(file.stat().st_size for file in _files(index)), best)
             for index, best in zip(self._indexes, self._stopwatch.result(seconds), strict=True)
         )
-        logits = next((name for name, e in scorecard.outputs.items() if e.kind == "language-model logits"), None)
-        feed = self._spread[0]
-        if logits is None or not generation.cache_inputs(feed, dict.fromkeys(self._models[0].outputs)):
+        feed, tokens = self._spread[0], next(iter(self._judge.traits.values())).tokens
+        if tokens not in feed or not generation.cache_inputs(feed, dict.fromkeys(self._models[0].outputs)):
             return reference, quantized
-        tokens = next(iter(self._judge.traits[logits].vocabularies.values()))
         try:
             prefill, per_token = self._generation_times(feed, tokens, seconds)
         except CalibError:  # A model whose shapes were fixed takes no second step.

@@ -18,8 +18,10 @@ from calib.core.metrics import decibels
 from calib.exec.graph.nodes import Index
 
 WORST_KEPT = 10
-_ANSWERING = ("probabilities", "logits", "integers", "scores", "embedding", "values")
+_ANSWERING = ("probabilities", "logits", "integers", "scores")
 """The kinds of output that labels are checked against, the likeliest first."""
+_MAYBE_ANSWERING = ("embedding", "values")
+"""These too, where the user asks for accuracy: 128 classes look like an embedding."""
 
 
 class SampleError(NamedTuple):
@@ -190,11 +192,12 @@ class Scorecard:
         return (numbers if self._judge.selected else steady) or numbers or names
 
     def _answering_output(self) -> str:
-        names = [name for name in self._judge.needed if name in self._forms and self._forms[name].kind in _ANSWERING]
+        ranks = _ANSWERING + _MAYBE_ANSWERING * (self._needs_labels or self._judge.selected)
+        names = [name for name in self._judge.needed if name in self._forms and self._forms[name].kind in ranks]
         if not names:
             kinds = ", ".join(f"{name!r} holds {form.kind}" for name, form in list(self._forms.items())[:3])
             raise CalibError(f"labels need an output that picks a class, but {kinds}")
-        return min(names, key=lambda name: _ANSWERING.index(self._forms[name].kind))
+        return min(names, key=lambda name: ranks.index(self._forms[name].kind))
 
 
 def strict_json(fields: dict[str, Any]) -> dict[str, Any]:

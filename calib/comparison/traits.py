@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from calib.exec.graph import elements, operators
+from calib.exec.graph import elements, operators, signature
 from calib.exec.graph.nodes import Index, Node
 
 LINEAR = operators.MATMULS | operators.GEMMS | {"com.microsoft.MatMulNBits", "ai.onnx.ml.LinearClassifier"}
@@ -37,13 +37,19 @@ class OutputTraits:
     """Whether its length, or the order of its rows, depends on values that quantization changes."""
     feeds_softmax: bool = False
     """Whether the model itself takes a Softmax along its last axis."""
-    vocabularies: dict[int, str] = field(default_factory=dict)
-    """For each table that the model looks tokens up in: its number of rows, and the input that holds the tokens."""
+    vocabulary: int = 0
+    """The rows of the largest table in which the model looks an input up, or 0 if there is none."""
+    tokens: str = ""
+    """That input."""
+    generates: bool = False
+    """Whether the model takes a key/value cache."""
 
 
 def output_traits(index: Index) -> dict[str, OutputTraits]:
     """By name, in the model's order."""
-    constants, vocabularies = index.constants(), _vocabularies(index)
+    constants = index.constants()
+    vocabulary, tokens = max(_token_tables(index), default=(0, ""))
+    generates = any(spec.cache_axis is not None for spec in signature.inputs(index))
     resized, reordered = _data_dependent(index)
     softmaxes = (node for node in index.main.nodes if node.operator in operators.SOFTMAXES)
     before_softmax = {node.inputs[0] for node in softmaxes if node.attribute("axis", -1) == -1}
@@ -59,7 +65,9 @@ def output_traits(index: Index) -> dict[str, OutputTraits]:
             cache=(shape is None or len(shape) >= 3) and _is_cache(index, output.name, value),
             variable=value in reordered or (value in resized and not fixed_shape),
             feeds_softmax=value in before_softmax,
-            vocabularies=vocabularies,
+            vocabulary=vocabulary,
+            tokens=tokens,
+            generates=generates,
         )
     return found
 
@@ -113,19 +121,19 @@ def _data_dependent(index: Index) -> tuple[set[str], set[str]]:
     return resized, reordered
 
 
-def _vocabularies(index: Index) -> dict[int, str]:
-    found = {}
+def _token_tables(index: Index) -> Iterator[tuple[int, str]]:
+    """The rows of each embedding table, and the input that is looked up in it."""
     for node in index.main.walk():
         if node.proto.op_type not in ("Gather", "GatherBlockQuantized"):
             continue
         table, tokens = (_origin(index, value) for value in node.inputs[:2])
-        dims = list(index.weights[table].dims) if table in index.weights else []
-        if len(dims) == 2 and dims[0] > dims[1] and tokens in index.main.inputs and "pos" not in tokens.lower():
-            found[dims[0]] = tokens
-    return found
+        if table in index.weights and tokens in index.main.inputs and "pos" not in tokens.lower():
+            # A table that is tied to the head is stored as the head has it, which may be transposed.
+            dims = list(index.weights[table].dims) or [0]
+            yield dims[0] if table == node.inputs[0] else max(dims), tokens
 
 
 def _origin(index: Index, value: str) -> str:
-    while (node := index.producers.get(value)) and node.operator in ("Identity", "Cast", "Reshape", "Unsqueeze"):
+    while (node := index.producers.get(value)) and node.operator in _MOVING - {"Gather"}:
         value = node.inputs[0]
     return value

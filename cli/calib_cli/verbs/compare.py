@@ -83,7 +83,7 @@ def _say_blame(result: "Comparison", top: int) -> None:
     if not (listed := [tensor for tensor in result.tensors if tensor.measured][:top]):
         return
     samples = f"{result.blame_samples} sample{'s' * (result.blame_samples > 1)}"
-    terminal.say("", f"What harms the outputs most, by their SQNR in dB on {samples}:")
+    terminal.say("", f"What harms the outputs most, by their SQNR in dB on {samples}, on the CPU:")
     rows = [
         (t.name, t.operator, t.cause, round(t.sqnr, 1), None if t.without is None else round(t.without, 1))
         for t in listed
