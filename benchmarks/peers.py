@@ -11,6 +11,7 @@ from types import ModuleType
 import onnx
 from accuracy_work import WEIGHTED, layers
 from labelled import Feed
+from onnx import numpy_helper
 
 Quantizer = Callable[[Path, list[Feed], Path], None]
 
@@ -100,14 +101,29 @@ def _nncf_int4(model: Path, feeds: list[Feed], out: Path) -> None:
     nncf = _import_nncf()
     options = {"group_size": 32, "subset_size": len(feeds), "awq": True, "scale_estimation": True}
     mode = nncf.CompressWeightsMode.INT4_ASYM
-    onnx.save(nncf.compress_weights(_loaded(model), mode=mode, dataset=nncf.Dataset(feeds), **options), out)
+    # Below opset 21 it writes MatMulNBits with zero points that ONNX Runtime refuses.
+    proto = _with_stored_transposes(_loaded(model, opset=21))
+    onnx.save(nncf.compress_weights(proto, mode=mode, dataset=nncf.Dataset(feeds), **options), out)
 
 
-def _loaded(model: Path) -> onnx.ModelProto:
-    """At an opset that has per-channel weights."""
+def _with_stored_transposes(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """PyTorch's exporter leaves a large head as a Transpose of a weight, on which NNCF's compression fails."""
+    graph = proto.graph
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type == "Transpose" and node.input[0] in weights]:
+        array = numpy_helper.to_array(weights[node.input[0]]).transpose(onnx.helper.get_node_attr_value(node, "perm"))
+        graph.initializer.append(numpy_helper.from_array(array, node.output[0]))
+        graph.node.remove(node)
+    for name in weights.keys() - {name for node in graph.node for name in node.input}:
+        graph.initializer.remove(weights[name])
+    return proto
+
+
+def _loaded(model: Path, opset: int = 13) -> onnx.ModelProto:
+    """At `opset` or later. The default is the first that has per-channel weights."""
     proto = onnx.load(model)
-    if next(entry.version for entry in proto.opset_import if not entry.domain) < 13:
-        proto = onnx.version_converter.convert_version(proto, 13)
+    if next(entry.version for entry in proto.opset_import if not entry.domain) < opset:
+        proto = onnx.version_converter.convert_version(proto, opset)
     return proto
 
 
