@@ -71,6 +71,7 @@ DETECTOR = "b = Conv(x, w) s = Sigmoid(b) y = Concat <axis = 1> (b, s)"
         ("y = Tanh(x)", "y", normal(1, 16, 16, 3), "image"),
         ("y = Tanh(x)", "y", normal(1, 1, 512), "sound"),
         ("y = Sigmoid(x)", "y", 1 / (1 + np.exp(normal(1, 1, 16, 16))), "scores"),
+        ("s = Sigmoid(x) y = ReduceMean(s)", "y", F([[0.9]]), "scores"),
         ("pred_boxes = MatMul(x, w)", "pred_boxes", normal(1, 20, 4), "boxes"),
         (DETECTOR, "y", normal(1, 84, 100), "boxes and scores"),
         ("y = ArgMax(x)", "y", np.arange(4), "integers"),

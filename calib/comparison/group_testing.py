@@ -41,7 +41,8 @@ def find_harms(
             whole, whole_noise = groups.get(part[0], ([], 0.0))
             note(part, noise)
             measured.update(part if len(part) == 1 else ())
-            if rest := [site for site in whole if site not in part]:
+            tried = set(part)
+            if rest := [site for site in whole if site not in tried]:
                 # Noises add up only roughly, so the rest is never taken for harmless.
                 note(rest, max(whole_noise - noise, whole_noise / 20))
         trials -= len(parts)

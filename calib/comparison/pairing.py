@@ -17,7 +17,7 @@ _CLAMPS = ("Relu", "Clip")
 
 
 class FlatGraph:
-    """A model as one list of nodes, with each If replaced by the branch that most of `feeds` take."""
+    """A model as one list of nodes, with each If replaced by the branch that the first of `feeds` takes."""
 
     def __init__(self, index: Index, runtime: Runtime, feeds: Mapping[int, Feed]) -> None:
         self.index, self._runtime = index, runtime
@@ -68,7 +68,7 @@ class FlatGraph:
             if node.operator != "If" or not node.bodies or node.inputs[0] in self.index.weights:
                 self._append(node)
                 continue
-            branch = node.bodies["then_branch" if self._vote(node.inputs[0]) else "else_branch"]
+            branch = node.bodies["then_branch" if self._decide(node.inputs[0]) else "else_branch"]
             self._add(branch)
             for inner, outer in zip(branch.outputs, node.outputs, strict=True):
                 self._append(Node(helper.make_node("Identity", [], []), "Identity", [inner], [outer]))
@@ -80,12 +80,12 @@ class FlatGraph:
         for value in node.reads:
             self.readers[value].append(node)
 
-    def _vote(self, condition: str) -> bool:
+    def _decide(self, condition: str) -> bool:
         program = self.open(nodes, [condition]) if (nodes := self.between((), [condition])) else None
-        votes = {key: bool((program.run(feed) if program else feed)[condition]) for key, feed in self.feeds.items()}
-        winner = 2 * sum(votes.values()) > len(votes)
-        self.feeds = {key: feed for key, feed in self.feeds.items() if votes[key] == winner}
-        return winner
+        outcomes = {key: bool((program.run(feed) if program else feed)[condition]) for key, feed in self.feeds.items()}
+        first = next(iter(outcomes.values()))
+        self.feeds = {key: feed for key, feed in self.feeds.items() if outcomes[key] == first}
+        return first
 
 
 class Subprogram:

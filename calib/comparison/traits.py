@@ -73,7 +73,7 @@ def output_traits(index: Index) -> dict[str, OutputTraits]:
 
 
 def _ends(index: Index, output: str, constants: set[str]) -> Iterator[Node]:
-    """The last nodes that compute an output, and each Concat on the way to them."""
+    """The last nodes that compute an output, and each Concat or reduction on the way to them."""
     waiting, seen = [output], set()
     while waiting:
         value = waiting.pop()
@@ -90,7 +90,7 @@ def _ends(index: Index, output: str, constants: set[str]) -> Iterator[Node]:
             waiting += computed
         else:
             yield node
-            waiting += computed if node.operator == "Concat" else []
+            waiting += computed if node.operator in ("Concat", "ReduceMean", "ReduceMax") else []
 
 
 def _is_cache(index: Index, name: str, value: str) -> bool:
