@@ -8,6 +8,8 @@ import onnx
 import onnxruntime
 import pytest
 from cases import build, feeds, rand
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracle import assert_channels, assert_identical
 
 import calib
@@ -80,10 +82,58 @@ def test_fused_layers_and_weights_that_are_expressions(save):
         up = com.microsoft.FusedMatMul<transB=1>(skip, wide) gelu = com.microsoft.FastGelu(up)
         a, c = Split<axis=-1>(gelu) both = Concat<axis=-1>(a, c, sum)
         turned = Transpose(narrow) doubled = Add(turned, turned) y = MatMul(both, doubled) }"""
-    given = weights(k=(8, 8, 1, 1), b=(8,), qkv=(8, 24), qkv_bias=(24,), wide=(12, 8), narrow=(3, 20))
-    model = build(text, domains=', "com.microsoft" : 1', last=[3], **given)
+    constants = weights(k=(8, 8, 1, 1), b=(8,), qkv=(8, 24), qkv_bias=(24,), wide=(12, 8), narrow=(3, 20))
+    model = build(text, domains=', "com.microsoft" : 1', last=[3], **constants)
     axes = dict.fromkeys(["tokens", "normed", "attended", "skip", "sum", "up", "gelu", "a", "c", "both", "y"], -1)
     assert_axes(save(model), feeds(rand(1, 8, 5, 1)), axes | {"x": 1, "conv": 1, "rows": 1, "doubled": None})
+
+
+def rearranged(draw, name, source, earlier, arrays, constants):
+    """The text of a random node that only moves or clamps values, and what it gives."""
+    array = arrays[source]
+    axis = draw(st.integers(-array.ndim, array.ndim - 1))
+    kind = draw(st.sampled_from(["Relu", "Transpose", "Concat", "Reshape", "Flatten", "Unsqueeze"]))
+    if kind == "Transpose":
+        order = draw(st.permutations(range(array.ndim)))
+        return f"Transpose<perm={list(order)}>({source})", array.transpose(order)
+    if kind == "Concat":
+        other = draw(st.sampled_from([each for each in earlier if arrays[each].shape == array.shape]))
+        return f"Concat<axis={axis}>({other}, {source})", np.concatenate([arrays[other], array], axis)
+    if kind == "Reshape":
+        constants[f"{name}_shape"] = shape = [*draw(st.permutations(array.shape))][1:]
+        shape.insert(draw(st.integers(0, len(shape))), -1)
+        return f"Reshape({source}, {name}_shape)", array.reshape(shape)
+    if kind == "Flatten":
+        return f"Flatten<axis={axis}>({source})", array.reshape(int(np.prod(array.shape[:axis])), -1)
+    if kind == "Unsqueeze":
+        constants[f"{name}_axes"] = [axis]
+        return f"Unsqueeze({source}, {name}_axes)", np.expand_dims(array, axis)
+    return f"Relu({source})", np.maximum(array, 0)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_channels_follow_any_rearrangement(tmp_path_factory, data):
+    """Sizes repeat, so that an axis cannot be told by its size."""
+    shape = data.draw(st.lists(st.integers(1, 3), min_size=2, max_size=4))
+    declared = ",".join(data.draw(st.sampled_from([str(size), f"D{axis}"])) for axis, size in enumerate(shape))
+    arrays, constants, lines = {"x": rand(*shape, n=1)[0]}, {}, []
+    for name in "abcde":
+        source = data.draw(st.sampled_from(list(arrays)[-2:]))
+        text, arrays[name] = rearranged(data.draw, name, source, list(arrays), arrays, constants)
+        lines.append(f"{name} = {text}")
+    for name in data.draw(st.sets(st.sampled_from(list(arrays)), min_size=1, max_size=2)):
+        shape = arrays[name].shape
+        convolves = len(shape) in (3, 4) and data.draw(st.booleans())
+        constants[f"{name}_w"] = np.ones((1, shape[1], *[1] * (len(shape) - 2)) if convolves else (shape[-1], 1), F)
+        lines.append(f"{name}_out = {'Conv' if convolves else 'MatMul'}({name}, {name}_w)")
+    path = tmp_path_factory.mktemp("moved") / "model.onnx"
+    onnx.save(build(f"g (float[{declared}] x) => (float[] e) {{ {' '.join(lines)} }}", **constants), path)
+    stats = calib.record(path, [{"x": arrays["x"]}])
+    for name, array in arrays.items():
+        assert stats[name].channel_axis is not None or f"{name}_w" not in constants
+        if stats[name].channel_axis is not None:
+            assert_channels(stats[name], [array])
 
 
 def test_a_layers_input_axis_wins(save):
@@ -97,6 +147,7 @@ def test_a_tensor_that_only_broadcasts_over_the_channels_has_none(save):
     text = "g (float[2,4] x, float[A,B] gain) => (float[] y) { scaled = Mul(x, gain) y = MatMul(scaled, w) }"
     stats = calib.record(save(build(text, **weights(w=(4, 2)))), [{"x": rand(2, 4)[0], "gain": np.ones((2, 1), F)}])
     assert (stats["gain"].channel_axis, stats["gain"].channel_min, stats["gain"].channel_mean) == (None, None, None)
+    assert stats.to_pandas().set_index("name")["channels"].to_dict() == {"x": 4, "gain": 0, "scaled": 4, "y": 2}
 
 
 @pytest.mark.parametrize(("node", "weight", "shape"), [("Conv", (2, 4, 1), (3, 4, 777)), ("MatMul", (4, 2), (999, 4))])
@@ -136,8 +187,8 @@ def test_sensitivity_is_stored_and_merges_by_samples(save, tmp_path):
     path = save(build("g (float[2] x) => (float[2] y) { a = Neg(x) y = Relu(a) }"))
     for number, (samples, gain) in enumerate([(1, [1, 2, np.nan]), (3, [5, np.nan, np.nan]), (2, None)]):
         stats = calib.record(path, feeds(rand(2, n=samples, seed=number)))
-        given = gain and Sensitivity(np.array(gain), np.array([True, False, True]))
-        dumpfile.write(tmp_path / f"{number}.h5", dataclasses.replace(stats.dump, sensitivity=given))
+        known = gain and Sensitivity(np.array(gain), np.array([True, False, True]))
+        dumpfile.write(tmp_path / f"{number}.h5", dataclasses.replace(stats.dump, sensitivity=known))
         assert_identical(calib.load(tmp_path / f"{number}.h5"), stats)
     merged = calib.merge([tmp_path / "0.h5", tmp_path / "1.h5"]).dump.sensitivity
     np.testing.assert_array_equal(merged.gain, [4, 2, np.nan])

@@ -146,10 +146,8 @@ class Tensor:
         return min(max(histogram.quantile(q), self.min), self.max)
 
     def _channels(self, side: int) -> Floats | None:
-        channels = self.dump.totals.channels[self.row]
-        # Where shape inference fails, a tensor can turn out not to have the axis that the plan expected.
-        absent = not len(channels) or (self.count and np.isnan(channels).all())
-        return None if absent else channels[:, side].copy()
+        totals = self.dump.totals
+        return totals.channels[self.row][:, side].copy() if totals.channel_total(self.row) else None
 
     def _moments(self) -> Floats | None:
         held = self.dump.totals.moments

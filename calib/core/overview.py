@@ -70,7 +70,7 @@ def records(dump: Dump, estimates: RoundingEstimates) -> list[Record]:
         [str(info.key) for info in tensors],
         *([getattr(info, field) for info in tensors] for field in ("name", "operator", "element_type", "constant")),
         *(map(_known, low), map(_known, high), count, nan_count, inf_count),
-        map(len, dump.totals.channels),
+        map(dump.totals.channel_total, range(len(tensors))),
         map(_known, estimates.sqnr.round(1).tolist()),
         (_known(float(f"{share:.4g}")) for share in estimates.harm.tolist()),
     )

@@ -30,6 +30,15 @@ class Totals:
     shapes: InputShapes | None = None
     """None in a dump of format version 1."""
 
+    def channel_total(self, row: int) -> int:
+        """How many channels a tensor has.
+
+        Where shape inference fails, a tensor can turn out not to have the axis that the plan expected. It then has
+        values while none of its channels does, and counts as having none.
+        """
+        channels = self.channels[row]
+        return 0 if self.counts[row, 0] and np.isnan(channels).all() else len(channels)
+
 
 def add(parts: Sequence[Totals]) -> Totals:
     """The totals of all the parts' samples. They are exact and the same in any order, but for the moments' rounding.

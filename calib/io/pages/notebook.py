@@ -13,7 +13,7 @@ QUANTILES = (0.001, 0.01, 0.5, 0.99, 0.999)
 
 def tensor_summary(tensor: Tensor) -> str:
     """Its counts, its quantiles, and its range by each method."""
-    channels = len(tensor.dump.totals.channels[tensor.row])
+    channels = tensor.dump.totals.channel_total(tensor.row)
     facts: list[object] = [
         str(tensor.key),
         tensor.operator,
