@@ -159,7 +159,7 @@ class Job:
         pair = ModelPair(self.index, indexing.index(load(path)), self.judge, self.state, self.runtime)
         dataset = replace(split.dataset, samples=samples, count=len(samples))
         pair.run(dataset, card, lambda done, total: self.watch(Status("Measuring", done, total)))
-        before, after = pair.costs(card)
+        before, after = pair.costs()
         return Measurement(card, untouched, before.latency, after.latency, self.runtime.threads)
 
 
