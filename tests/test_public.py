@@ -88,6 +88,12 @@ def test_every_parameter_refuses_a_wrong_type(calls, wrong):
     assert not escaped
 
 
+@pytest.mark.parametrize("name", ["overrides", "symmetric", "power_of_two", "bits"])
+def test_range_options_refuse_a_wrong_type(example_dump, tmp_path, name):
+    with pytest.raises(calib.CalibError, match=name):
+        calib.export(example_dump, "csv", tmp_path / "ranges.csv", **{name: "false"})
+
+
 def test_the_message_says_what_came_and_what_is_taken():
     with pytest.raises(calib.CalibError, match="record: `workers` takes an integer or None, not the str '2'"):
         calib.record("model.onnx", [], workers="2")

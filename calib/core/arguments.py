@@ -44,16 +44,19 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
     def checking(*args: P.args, **kwargs: P.kwargs) -> R:
         positional, hints = _parameters(function)
         for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
-            if name in hints and not _fits(value, hints[name]):
-                raise CalibError(
-                    f"{function.__qualname__.removesuffix('.__init__')}: `{name}` takes {_describe(hints[name])}, "
-                    f"not the {type(value).__name__} {reprlib.repr(value)}"
-                )
+            check(name, value, hints.get(name, Any), f"{function.__qualname__.removesuffix('.__init__')}: ")
         with ExitStack() as stack:
             stack.callback(cleanup.reset, cleanup.set(stack))
             return function(*args, **kwargs)
 
     return checking
+
+
+def check(name: str, value: Any, hint: Any, where: str = "") -> None:
+    """Refuse an argument that does not fit the annotation `hint`. For those that arrive in `**options`."""
+    if not _fits(value, hint):
+        came = f"{type(value).__name__} {reprlib.repr(value)}"
+        raise CalibError(f"{where}`{name}` takes {_describe(hint)}, not the {came}")
 
 
 class _Unimported:

@@ -6,6 +6,7 @@ from numbers import Integral
 
 import numpy as np
 
+from calib.core import arguments
 from calib.core.errors import CalibError
 
 Range = tuple[float, float]
@@ -23,6 +24,8 @@ class Grid:
     power_of_two: bool = False
 
     def __post_init__(self) -> None:
+        arguments.check("symmetric", self.symmetric, bool)
+        arguments.check("power_of_two", self.power_of_two, bool)
         if not isinstance(self.bits, Integral) or not 2 <= int(self.bits) <= 16:
             raise CalibError(f"bits must be a whole number from 2 to 16, not {self.bits!r}")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from calib.core import patterns
+from calib.core import arguments, patterns
 from calib.core.catalog import TensorInfo
 from calib.core.dump import Tensor
 from calib.core.errors import CalibError
@@ -70,6 +70,7 @@ def choose_each(
     An override applies to the tensors whose name or operator its key matches, with `*` and `?` as wildcards. Where
     several match, the last wins.
     """
+    arguments.check("overrides", overrides, Mapping[str, Any] | None)
     shared = {"method": method, **options}
     default = _rule(shared, {})
     special = {pattern: _rule(shared, _options(pattern, value)) for pattern, value in (overrides or {}).items()}

@@ -14,7 +14,6 @@ from calib.core.samples import SampleRows
 from calib.core.shapes import InputShapes, ShapeRange
 from calib.core.totals import Totals
 from calib.exec.run.execution_plan import ExecutionPlan
-from calib.exec.run.hashing import digest as digest
 from calib.exec.run.program import Program
 from calib.exec.stats import scanning
 from calib.exec.stats.kernel import SampleTally
