@@ -4,8 +4,10 @@ It needs the speech in Debian's alsa-utils. The exit status is 1 if any differs.
 """
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -156,6 +158,16 @@ def texts(folder: Path) -> Iterator[Row]:
             yield _compared(f"{repo}, {title}", path, specs, expected, tokenizer=file, batch_size=group)
 
 
+def vocabularies(folder: Path) -> Iterator[Row]:
+    """BERT's tokenizers from their vocab.txt, with no settings beside it."""
+    lines = [*corpus.texts("calibration")[:200], "Déjà vu: naïve façade, 東京 [MASK] 🙂"]
+    specs = [InputSpec("input_ids", np.dtype(np.int64), ("batch", "length"))]
+    for repo in ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google-bert/bert-base-cased"):
+        path = shutil.copy(hf_hub_download(repo, "vocab.txt"), folder)
+        expected = list(map(partial(_tokenizer(repo), return_tensors="np"), lines))
+        yield _compared(f"{repo}, vocab.txt", lines, specs, expected, tokenizer=path)
+
+
 def pytorch() -> Iterator[Row]:
     """A Dataset of (image, label), and a DataLoader over it."""
     pixels = torch.randn(10, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -172,6 +184,7 @@ def main() -> None:
             *sounds(Path(folder)),
             *texts(Path(folder)),
             *long_texts(Path(folder)),
+            *vocabularies(Path(folder)),
             *pytorch(),
         ]
     cells = (

@@ -115,3 +115,14 @@ def test_the_features_of_a_table_are_found_again_by_name(tmp_path):
     specs = [spec("x", F, "N", 2)]
     options = inherit_options(recorded(tmp_path / "train.csv", specs, labels="y"), tmp_path / "test.csv", {}).options
     assert samples(tmp_path / "test.csv", specs, **options)[0]["x"].tolist() == [[3, 4]]
+
+
+def test_another_model_with_the_same_tokenizer_is_passed_over(tmp_path):
+    for name in ("a", "b"):
+        tokenizer = save_tokenizer(tmp_path / f"hub/models--{name}/snapshots/1")
+        tokenizer.with_name("config.json").write_text(json.dumps({"id2label": {0: name}}))
+    kept = recorded(["open"], IDS, tokenizer=tokenizer)
+    assert inherit_options(kept, ["is"], {}).options["tokenizer"] == tokenizer
+    tokenizer.unlink()
+    with pytest.raises(CalibError, match="--tokenizer"):
+        inherit_options(kept, ["is"], {})

@@ -238,3 +238,14 @@ def test_a_folder_cuts_windows_only_for_a_model_that_generates(name, settings, l
     assert ids(records, **folder_options(tokenizer.parent, records)) == IDS
     assert folder_options(tokenizer.parent, np.ones((2, 3))) == {}
     assert len(ids(prose, **folder_options(tokenizer.parent, prose) | {"window": 0})) == 2
+
+
+@pytest.mark.parametrize(
+    ("word", "settings", "found"), [("is", {}, 4), ("Is", {}, 3), ("Is", {"do_lower_case": True}, 4)]
+)
+def test_a_bert_vocabulary_serves_as_a_tokenizer(word, settings, found, tmp_path):
+    (tmp_path / "vocab.txt").write_text(f"[PAD]\n[CLS]\n[SEP]\n[UNK]\nthe\nop\n##en\n!\n{word}\n")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert ids(["The open!"], **folder_options(tmp_path, TEXTS)) == [[1, found, 5, 6, 7, 2]]
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    refused(TEXTS, ONLY_IDS, "vocab.txt", "save_pretrained", tokenizer=tmp_path)

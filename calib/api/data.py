@@ -87,7 +87,7 @@ def folder_options(folder: str | os.PathLike[str], data: Any, pattern: str | Non
     The chat template and the names of classes are then found beside the tokenizer or preprocessor.
     """
     folder, kinds = Path(folder), possible_kinds(data, pattern)
-    if "text" in kinds and (folder / "tokenizer.json").is_file():
+    if "text" in kinds and tokens.tokenizer_in(folder):
         config, paths = tokens.model_settings(folder)
         with files.reading(folder, "a model's folder"):
             generates = folder / "genai_config.json" in paths or _CAUSAL.search(

@@ -52,7 +52,7 @@ def data_options(
     layout: Annotated[
         str | None, _value("nchw|nhwc", "Pixels: the order of the axes in arrays, or the model's.")
     ] = None,
-    tokenizer: Annotated[Path | None, _value("FILE", "Text: a tokenizer.json, or its folder.")] = None,
+    tokenizer: Annotated[Path | None, _value("FILE", "Text: a tokenizer.json, a vocab.txt or their folder.")] = None,
     field: Annotated[
         str | None, _value("NAME", "The field or column with the text, or the columns of numbers: A,B,C.")
     ] = None,

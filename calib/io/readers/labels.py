@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -120,7 +121,11 @@ def classes(options: DataOptions, folders: tuple[Label, ...]) -> Classes:
             raise CalibError(f"{path} names no classes: give a name on each line, or a config.json with id2label")
         return Classes(_indices(names), path.name, folders)
     settings = options.tokenizer or options.preprocessor
-    if settings and (path := (settings if settings.is_dir() else settings.parent) / "config.json").is_file():
+    if not settings:
+        return Classes(folders=folders)
+    path = (settings if settings.is_dir() else settings.parent) / "config.json"
+    # The user did not ask for this file. If it is missing or damaged, a label that needs it asks for --classes.
+    with suppress(CalibError):
         # In a column, a number is the index itself unless the user says otherwise, even if classes are named 1 to 5.
         indices = {name: at for name, at in _indices(_class_names(path)).items() if folders or not name.isdecimal()}
         return Classes(indices, path.name, folders)

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from calib.io.readers.images import processors
 from calib.io.readers.options import GEOMETRY, DataOptions, Resize, flag, parse
 from calib.io.readers.sound import extractors
 from calib.io.readers.source import DataSource
-from calib.io.readers.text.tokens import tokenizer_file, tokenizer_hash
+from calib.io.readers.text.tokens import settings_hash, tokenizer_file, tokenizer_hash
 
 _STEPS = (
     GEOMETRY,
@@ -78,10 +79,10 @@ def inherit(recorded: str, data: Any, given: Mapping[str, Any], near: Sequence[P
         elif _effect(old) != _effect(new):
             warnings.append(f"the data is read with {_flags(new)}, but the recording's was read with {_flags(old)}")
     if "tokenizer" in kept:
-        name, wanted = Path(str(kept["tokenizer"])).name, kept.get("tokenizer_hash")
+        name = Path(str(kept["tokenizer"])).name
         if now.tokenizer is None:
-            taken["tokenizer"] = _find_tokenizer(name, wanted, [*near, *_paths(data), Path()])
-        elif tokenizer_hash(tokenizer_file(now.tokenizer)) != wanted:
+            taken["tokenizer"] = _find_tokenizer(name, kept, [*near, *_paths(data), Path()])
+        elif tokenizer_hash(tokenizer_file(now.tokenizer)) != kept.get("tokenizer_hash"):
             warnings.append(f"--tokenizer {now.tokenizer} differs from the {name} that the recording was made with")
     notes = [f"The data is read as the recording's was: {_flags(taken)}"] if taken else []
     return InheritedOptions(taken | given, notes, warnings)
@@ -128,26 +129,35 @@ def _paths(data: Any) -> list[Path]:
     return [Path(data)] if isinstance(data, str | os.PathLike) else []
 
 
-def _find_tokenizer(name: str, wanted: Any, near: Sequence[Path]) -> Path:
-    for path in _tokenizer_places(name, near):
-        try:
-            if os.path.isfile(path) and tokenizer_hash(path) == wanted:
-                return path
-        except CalibError:
-            continue  # A file that cannot be read is not the one.
+def _find_tokenizer(name: str, kept: dict[str, Any], near: Sequence[Path]) -> Path:
+    """A copy of the recording's tokenizer, for choice with the same settings beside it.
+
+    Many models share a tokenizer. So beyond the folders of `near`, a copy with other settings is another model's.
+    """
+    folders = list(dict.fromkeys((path if path.is_dir() else path.parent).absolute() for path in near))
+    copies = []
+    for folder in _places(folders):
+        with suppress(CalibError):  # A file that cannot be read is not the one.
+            if os.path.isfile(folder / name) and tokenizer_hash(folder / name) == kept.get("tokenizer_hash"):
+                settings = settings_hash(folder)
+                if settings == kept.get("settings_hash"):
+                    return folder / name
+                if settings is None or folder in folders:
+                    copies.append(folder / name)
+    if copies:
+        return copies[0]
     raise CalibError(
         f"the recording's text was read with a {name} that is not beside the model or the data, nor in the working "
         "folder or Hugging Face's cache. Give it with --tokenizer"
     )
 
 
-def _tokenizer_places(name: str, near: Sequence[Path]) -> Iterator[Path]:
-    """Beside each path, in the folder above and in those below, and then among the models that were downloaded."""
-    folders = list(dict.fromkeys((path if path.is_dir() else path.parent).absolute() for path in near))
-    yield from (folder / name for folder in folders)
+def _places(folders: Sequence[Path]) -> Iterator[Path]:
+    """Some folders, then the one above and those below each, and then the models that were downloaded."""
+    yield from folders
     for folder in folders:
-        yield folder.parent / name
-        yield from sorted(below / name for below in folder.glob("*/"))
+        yield folder.parent
+        yield from sorted(folder.glob("*/"))
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-    yield from sorted(snapshot / name for snapshot in cache.glob("models--*/snapshots/*"))
+    yield from sorted(cache.glob("models--*/snapshots/*"))

@@ -21,7 +21,7 @@ class ParquetTable(DataTable):
             from pyarrow import parquet, types  # type: ignore[import-untyped]
         self.path, self._watch = path, files.ChangeWatch(path)
         with files.reading(path, "a Parquet file"):
-            self._file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+            self._file = parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
             schema = self._file.schema_arrow
         # pandas saves an unnamed index under such a name.
         self.names = ["" if name.startswith("__index_level_") else name for name in schema.names]

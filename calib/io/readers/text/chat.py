@@ -14,6 +14,7 @@ from calib.io.readers import files, limits
 Conversation = list[dict[str, Any]]
 """Messages, each with a "role" and as a rule a "content"."""
 
+FILES = ("chat_template.jinja", "chat_template.json")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _DAY = date(2025, 1, 1)
 """For templates that state today's date, so that the same data gives the same samples on any day."""
@@ -42,9 +43,7 @@ class ChatTemplate:
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self._folder, self._settings = folder, settings
-        self.files = [
-            path for name in ("chat_template.jinja", "chat_template.json") if (path := folder / name).exists()
-        ]
+        self.files = [path for name in FILES if (path := folder / name).exists()]
         self._template: Any = None
 
     def render(self, messages: Conversation, where: str) -> str:

@@ -13,19 +13,24 @@ from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError, needs_extra
 from calib.io.readers import files, limits
 from calib.io.readers.fitting import Fitter
-from calib.io.readers.text import roles, windows
-from calib.io.readers.text.chat import ChatTemplate
+from calib.io.readers.text import chat, roles, windows, wordpiece
 from calib.io.readers.text.passages import Content
 
+_SETTINGS = ("config.json", "genai_config.json", "special_tokens_map.json", "tokenizer_config.json")
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet")
 """The models whose first position is one past the padding's id."""
 
 
+def tokenizer_in(folder: Path) -> Path | None:
+    """The tokenizer's file in a model's folder, if there is one."""
+    return next((folder / name for name in ("tokenizer.json", "vocab.txt") if (folder / name).is_file()), None)
+
+
 def tokenizer_file(path: Path) -> Path:
     """The file that --tokenizer means."""
-    path = path / "tokenizer.json" if path.is_dir() else path
+    path = (tokenizer_in(path) or path / "tokenizer.json") if path.is_dir() else path
     if not path.exists():
-        raise CalibError(f"there is no file {path}: --tokenizer takes a tokenizer.json on this machine")
+        raise CalibError(f"there is no file {path}: --tokenizer takes a tokenizer.json or a vocab.txt on this machine")
     return path
 
 
@@ -34,10 +39,16 @@ def tokenizer_hash(path: Path) -> str:
     return xxhash.xxh3_64_hexdigest(files.content(path, limits.JSON_BYTES))
 
 
+def settings_hash(folder: Path) -> str | None:
+    """Tells apart the folders of models that share a tokenizer, but not their classes or their chat template."""
+    paths = [folder / name for name in (*_SETTINGS, *chat.FILES) if (folder / name).is_file()]
+    contents = (files.content(path, limits.JSON_BYTES) for path in paths)
+    return xxhash.xxh3_64_hexdigest(b"".join(contents)) if paths else None
+
+
 def model_settings(folder: Path) -> tuple[dict[str, Any], list[Path]]:
     """What Hugging Face's and onnxruntime-genai's files in a folder say of a model, and which files those are."""
-    names = ("config.json", "genai_config.json", "special_tokens_map.json", "tokenizer_config.json")
-    paths = [folder / name for name in names if (folder / name).exists()]
+    paths = [folder / name for name in _SETTINGS if (folder / name).exists()]
     settings: dict[str, Any] = {}
     for path in paths:
         config = files.config(path)
@@ -63,8 +74,9 @@ class TextEncoder:
         with needs_extra("text"):
             from tokenizers import Tokenizer
         path = tokenizer_file(path)
-        definition, (settings, beside) = files.config(path), model_settings(path.parent)
-        self._chat = ChatTemplate(path.parent, settings)
+        settings, beside = model_settings(path.parent)
+        definition = wordpiece.definition(path, settings) if files.suffix(path) == ".txt" else files.config(path)
+        self._chat = chat.ChatTemplate(path.parent, settings)
         self.files = [path, *beside, *self._chat.files]
         self._specs, self._roles = fitter.specs, roles.by_input(fitter)
         ids = next(spec for spec in fitter.model_specs if self._roles.get(spec.name) == "ids")
@@ -85,7 +97,12 @@ class TextEncoder:
             padding = self._padding_id(definition, settings)
         self.fill = {name: padding if role == "ids" else 0 for name, role in self._roles.items() if role != "zero"}
         """What pads each input."""
-        self.resolved = {"tokenizer": path.name, "tokenizer_hash": tokenizer_hash(path), "max_length": self._longest}
+        self.resolved = {
+            "tokenizer": path.name,
+            "tokenizer_hash": tokenizer_hash(path),
+            "settings_hash": settings_hash(path.parent),
+            "max_length": self._longest,
+        }
         """What a dump keeps in place of the tokenizer's path."""
 
     def load(self, content: Content, where: str) -> Feed:
@@ -95,6 +112,8 @@ class TextEncoder:
             if isinstance(content, list):
                 encoded = encode(self._chat.render(content, where), add_special_tokens=False)
             else:
+                # Half of a surrogate pair fails here. Early versions of tokenizers would replace it in silence.
+                "".join(content).encode()
                 encoded = encode(content) if self._compiled and len(content) > 1 else encode(*content)
         count = len(encoded.ids)
         if not count:
