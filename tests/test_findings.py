@@ -94,9 +94,18 @@ def test_without_sensitivity_low_sqnr_is_reported_for_the_inputs_of_weights(heav
 def test_harm_chooses_and_orders_the_tensors_that_are_named(heavy_tailed):
     _, stats = heavy_tailed
     # a is never rounded, h does no harm although its SQNR is low, and y does although its SQNR is high.
-    gains = {"x": 0.1, "a": 100, "b": 0.1, "h": 1e-9, "y": 1e5}
+    gains = {"x": 1, "a": 100, "b": 1, "h": 1e-9, "y": 1e6}
     named = imprecise(with_sensitivity(stats, gains, rounded=("x", "b", "h", "y")))
     assert [example.name for example in named] == ["y", "b", "x"]
+
+
+def test_a_recording_names_the_tensor_whose_error_is_amplified(found):
+    """Both inputs have one wide channel. Weights ignore that of `a` and amplify the rest, and all but ignore `b`."""
+    gains = np.array([300, 1, 1, 1, 1, 1, 1, 1], F)
+    text = "g (float[N,8] b, float[N,8] a) => (float[N,8] y) { p = MatMul(a, v) q = MatMul(b, w) y = Add(p, q) }"
+    model = build(text, v=W / gains[:, None], w=W * F(1e-6))
+    data = [{"a": x * gains, "b": x[::-1] * gains * 2} for x in ordinary()]
+    assert [example.name for example in found(data, model)["precision"].examples] == ["a"]
 
 
 def test_harm_is_each_tensors_share_of_the_true_rounding_error_times_its_gain(save):

@@ -1,6 +1,7 @@
 """The page of `compare` and `quantize` in headless Chromium, and their results in a notebook."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from playwright.sync_api import expect
 import calib
 
 NAMES = "#layers tbody a"
+WEIGHTED = ("Conv", "Gemm")
 LAYERS = "g (float[N,8] x) => (float[N,8] y) {{ {} }}"
 
 
@@ -121,6 +123,41 @@ def test_a_comparison_as_a_data_frame(models):
     assert list(frame.index) == ["x", "b"]
     assert frame["sqnr"].to_dict() == {tensor.name: tensor.sqnr for tensor in result.tensors}
     assert frame["share"].sum() == pytest.approx(1)
+
+
+def test_a_quantization_says_what_each_layer_got_and_why(visit, example_model, example_data, tmp_path):  # noqa: F811
+    options = {"activations": "uint8", "exclude": "logits", "limit": 64, "report": tmp_path / "report.html"}
+    result = calib.quantize(example_model, example_data, tmp_path / "int8.onnx", **options)
+    page, card = visit(tmp_path / "report.html", "#sort=id"), result.measured.scorecard
+    headings = ["Verdict", "What each layer got", "Blame through the network", "Worst samples"]
+    expect(page.locator("h2")).to_have_text(headings)
+    expect(page.locator("#verdict .success")).to_contain_text(f"{card.sqnr:.1f} dB, on {card.samples} held-back")
+    assert str(tmp_path) not in page.content()
+
+    layers = [node.name or node.output[0] for node in onnx.load(example_model).graph.node if node.op_type in WEIGHTED]
+    expect(page.locator(NAMES)).to_have_text(layers)
+    ((reason, (excluded,)),) = result.floats.items()
+    expect(page.locator("#layers tbody tr").first).to_contain_text(re.compile("integer.*int8.*uint8"))
+    expect(page.locator("#layers tbody tr", has_text=excluded)).to_contain_text(reason)
+    page.mouse.click(*point_of(page, "#blame", 1.5 / len(layers)))
+    expect(page.locator("#layers tr[aria-current] a")).to_have_text(layers[1])
+    page.click("#activations summary")
+    expect(page.locator("#activations tbody tr").first).to_contain_text("imageuint8")
+    check_themes(page)
+    check_widths(page)
+
+    frame = result.to_pandas()
+    assert list(frame["name"]) == layers
+    assert frame["share"].sum() == pytest.approx(1)
+    page.set_content(result._repr_html_())
+    expect(page.locator("tr", has_text=excluded)).to_contain_text(reason)
+
+
+def test_from_a_dump_alone_the_page_claims_no_accuracy(visit, example_model, example_dump, tmp_path):  # noqa: F811
+    calib.quantize(example_model, example_dump, tmp_path / "int8.onnx", report=tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
+    expect(page.locator("#verdict .warning")).to_have_text("Accuracy was not measured.")
+    expect(page.locator("dt")).to_have_text(["Size"])
 
 
 def test_the_command_writes_the_page_even_when_a_goal_is_missed_and_spares_other_files(cli, models, tmp_path):

@@ -22,7 +22,7 @@ class RoundingEstimates(NamedTuple):
     output_noise: Floats
     """What its rounding adds to the model's outputs, as a share of their variance. NaN unless it would be rounded.
 
-    Errors at neighbouring positions add up more than this assumes, so it ranks tensors and is no figure of accuracy.
+    It can be many dB off, as errors at different positions are not independent. So it ranks, and is no accuracy.
     """
 
     @property

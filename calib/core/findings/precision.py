@@ -12,8 +12,8 @@ from calib.core.histogram import Floats
 
 LOW_SQNR = 18.0
 """In dB: three of the eight bits."""
-HARMFUL = 1e-3
-"""The output noise from which one tensor matters. That is 30 dB, and the estimate is 6 to 19 dB too hopeful."""
+HARMFUL = 0.01
+"""The output noise from which one tensor matters. That is 20 dB, the least that a whole model should keep."""
 OUTLYING = 7.0
 
 

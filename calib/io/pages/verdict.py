@@ -1,5 +1,7 @@
 """The result of `compare` or `quantize` as a page, and in a notebook. Both are made from the result's `as_json()`."""
 
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calib.core.errors import needs_extra
@@ -50,6 +52,9 @@ class Verdict(NamedTuple):
     """In the network's order. Each has a "name", an "operator", and a "share" of the outputs' noise or None."""
     blame_note: str
     worst: list[tuple[str, str, str]]
+    """Samples: the name, the output and its SQNR."""
+    activations: Sequence[tuple[str, str, str, str]] = ()
+    """The name, the type, the range and the reason."""
 
 
 def page(data: Json) -> str:
@@ -86,13 +91,87 @@ def frame(data: Json) -> "DataFrame":
 
 
 def _read(data: Json) -> Verdict:
-    return _comparison(data)
+    return _quantization(data) if "layers" in data else _comparison(data)
+
+
+def _quantization(data: Json) -> Verdict:
+    measured, layers = data["measured"] or {}, data["layers"]
+    if scores := measured.get("scorecard"):
+        samples = counted(scores["samples"], "held-back sample" if measured["held_back"] else "sample")
+        caveat = "" if measured["held_back"] else "They helped to shape the model, so others may do worse."
+        severity, headline = _judge(scores, [], samples, caveat)
+    else:
+        severity, headline = "warning", "Accuracy was not measured."
+    before = {"size": data["original_size"], "latency": measured.get("original_latency")}
+    after = {"size": data["size"], "latency": measured.get("latency")}
+    activations = {tensor["name"]: tensor for tensor in data["tensors"]}
+    shares = _shares([layer["harm"] for layer in layers])
+    return Verdict(
+        title="Quantization",
+        subject=f"{PurePath(data['files'][0]).name} for {data['target']}",
+        severity=severity,
+        headline=headline,
+        lines=[_without_folders(line, data["files"]) for line in data["summary"]],
+        tiles=[*(_accuracy_tiles(scores) if scores else ()), *_cost_tiles(before, after)],
+        rows_title="What each layer got",
+        rows_note="The blame is estimated from the dump. It ranks the layers, and is no measure of accuracy.",
+        columns=[
+            TableColumn("name", "name", "long"),
+            TableColumn("operator", "operator"),
+            TableColumn("mode", "mode"),
+            TableColumn("weight_type", "weights"),
+            TableColumn("input_type", "input"),
+            TableColumn("why", "why, and what was done", "long"),
+            TableColumn("share", "blame %", "percent"),
+        ],
+        rows=[_layer_row(layer, activations) | {"share": share} for layer, share in zip(layers, shares, strict=True)],
+        blame_note="estimated for each layer's weights and input",
+        worst=_worst(scores) if scores else [],
+        activations=[
+            (each["name"], _type(each["encoding"]), _range(each["encoding"]), each["reason"])
+            for each in data["tensors"]
+        ],
+    )
+
+
+def _without_folders(line: str, files: list[str]) -> str:
+    """Pages are passed around, so they name files and not where those lie."""
+    for file in files:
+        line = line.replace(file, PurePath(file).name)
+    return line
+
+
+def _layer_row(layer: Json, activations: dict[str, Json]) -> Json:
+    """A layer's decision, with its encodings and reasons as text."""
+    input_type, weights = _type(layer["input_encoding"]), layer["weight_encoding"] or {}
+    unusual_input = layer["input_encoding"] and input_type not in ("uint8", "int8")
+    reasons: list[Any] = [
+        layer["reason"],
+        unusual_input and layer["input"] in activations and f"input: {activations[layer['input']]['reason']}",
+        layer["smoothed"] and "smoothed",
+        layer["bias_corrected"] and "bias corrected",
+    ]
+    plain = {field: value for field, value in layer.items() if not field.endswith("_encoding")}
+    weight_type = ", ".join(filter(None, [_type(weights), weights.get("method")]))
+    return plain | {"weight_type": weight_type, "input_type": input_type, "why": "; ".join(filter(None, reasons))}
+
+
+def _type(encoding: Json | None) -> str:
+    if not encoding:
+        return "float"
+    return f"dynamic {encoding['type']}" if encoding.get("dynamic") else str(encoding["type"])
+
+
+def _range(encoding: Json | None) -> str:
+    if not encoding or "range" not in encoding or encoding["dynamic"]:
+        return ""
+    return " to ".join(f"{end:.4g}" for end in encoding["range"])
 
 
 def _comparison(data: Json) -> Verdict:
     before, after = data["float"], data["quantized"]
     samples = counted(data["samples"], "random sample" if data["random"] else "sample")
-    severity, headline = _judge(data, data["failures"], samples, data["random"])
+    severity, headline = _judge(data, data["failures"], samples, "This is a smoke test only." if data["random"] else "")
     tensors = sorted(data["tensors"], key=lambda tensor: tensor["position"])
     # Tensors that can only be quantized together each carry the noise of them all.
     shares = _shares([tensor["added"] / (1 + len(tensor["together"])) for tensor in tensors])
@@ -130,7 +209,7 @@ def _basis(tensor: Json) -> str:
     return f"measured with {counted(len(tensor['together']), 'other')}" if tensor["together"] else "measured"
 
 
-def _judge(scores: Json, failures: list[str], samples: str, random: bool) -> tuple[str, str]:
+def _judge(scores: Json, failures: list[str], samples: str, caveat: str) -> tuple[str, str]:
     """The severity and the headline, from a scorecard's JSON."""
     if scores["broken"]:
         return "error", " ".join(["The quantized model is broken.", scores["broken"], *failures])
@@ -142,9 +221,7 @@ def _judge(scores: Json, failures: list[str], samples: str, random: bool) -> tup
         headline = "The outputs are identical"
     else:
         headline = f"The outputs keep an SQNR of {_cell(scores['sqnr'], 'decibels')} dB"
-    if random:
-        return "warning", f"{headline} on {samples}, which is a smoke test only."
-    return "success", f"{headline}, on {samples}."
+    return "warning" if caveat else "success", f"{headline}, on {samples}. {caveat}".strip()
 
 
 def _accuracy_tiles(scores: Json) -> list[Tile]:
