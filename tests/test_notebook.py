@@ -53,7 +53,7 @@ def test_summaries(stats):
     text = Parsed(stats).text
     assert "17 tensors over 256 samples" in text
     assert "No findings" in text
-    assert "conv2_out" in text
+    assert list(stats)[np.nanargmax(stats.harm)].name in text
     tensor = stats["logits"]
     text = Parsed(tensor).text
     assert all(f"{value:.5g}" in text for value in (tensor.min, tensor.quantile(0.99), tensor.range("entropy")[1]))
