@@ -160,6 +160,13 @@ def test_from_a_dump_alone_the_page_claims_no_accuracy(visit, example_model, exa
     expect(page.locator("dt")).to_have_text(["Size"])
 
 
+def test_a_result_on_random_data_does_not_read_like_a_success(models, tmp_path):
+    reference, quantized = models()
+    results = calib.compare(reference, quantized, random=8), calib.quantize(reference, None, tmp_path / "q", random=32)
+    for result in results:
+        assert re.search(r'class="warning".*smoke test', result._repr_html_())
+
+
 def test_the_command_writes_the_page_even_when_a_goal_is_missed_and_spares_other_files(cli, models, tmp_path):
     pair = models()
     np.save(tmp_path / "x.npy", np.concatenate(rand(4, 8)))

@@ -99,6 +99,7 @@ def _quantization(data: Json) -> Verdict:
     if scores := measured.get("scorecard"):
         samples = counted(scores["samples"], "held-back sample" if measured["held_back"] else "sample")
         caveat = "" if measured["held_back"] else "They helped to shape the model, so others may do worse."
+        caveat = next((note for note in data["notes"] if "smoke test" in note), caveat)
         severity, headline = _judge(scores, [], samples, caveat)
     else:
         severity, headline = "warning", "Accuracy was not measured."
