@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from calib.api import opening
-from calib.api.data import open_dataset, set_files
+from calib.api.data import folder_options, open_dataset, set_files
 from calib.api.opening import Libraries, ModelSource, Only, PathLike, Providers
 from calib.core import shards
 from calib.core.arguments import public
@@ -49,7 +49,7 @@ def record(
     """Run a model over data, and give the statistics of every float tensor.
 
     Args:
-        model: An ONNX file, an `onnx.ModelProto`, or the folder of a ONE package.
+        model: An ONNX file, an `onnx.ModelProto`, an onnxruntime-genai or Optimum folder, or a ONE package.
         data: A file, a folder, "loader.py:function", or any iterable of {input name: array}.
         out: The dump to write. With it, the run keeps a checkpoint beside that path, and per-sample rows stream to
             disk, so that memory stays flat.
@@ -89,6 +89,8 @@ def record(
     settings = opening.settings(minmax_only, memory, providers, custom_ops, carry, set, only)
     model_file = opening.model_path(model)
     executor = opening.executor(model_file, settings, hooks)
+    if model_file.is_dir():
+        data_options = folder_options(model_file, data, data_options.get("pattern")) | data_options
     dataset = open_dataset(data, executor.inputs, **data_options)
     executor = executor.suited(dataset.count)
     info = shards.holding(dataset.info, [part])

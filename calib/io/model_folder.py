@@ -1,9 +1,18 @@
-"""Find the model in an onnxruntime-genai or Optimum folder."""
+"""Find the models in an onnxruntime-genai or Optimum folder, and the files that go with them."""
 
 import json
 from pathlib import Path
 
 from calib.core.errors import CalibError
+
+_NOT_SETTINGS = {".onnx", ".data", ".onnx_data", ".ort", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack"}
+_NOT_SETTINGS |= {".gguf", ".tflite", ".ot", ".h5", ".hdf5", ".npz", ".npy"}
+"""The suffixes of models, of other frameworks' weights, and of dumps and samples."""
+
+
+def models_in(folder: Path) -> list[Path]:
+    """Every ONNX file of a model's folder."""
+    return sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
 
 
 def model_in(path: Path) -> Path:
@@ -15,9 +24,15 @@ def model_in(path: Path) -> Path:
             return path / json.loads(config.read_bytes())["model"]["decoder"]["filename"]  # type: ignore[no-any-return]
         except (ValueError, KeyError, TypeError) as error:
             raise CalibError(f"{config} does not name its model under model.decoder.filename") from error
-    found = sorted(path.glob("*.onnx")) or sorted(path.glob("onnx/*.onnx"))
+    found = models_in(path)
     if len(found) == 1:
         return found[0]
     if not found:
         raise CalibError(f"{path} is a folder with no ONNX file in it")
     raise CalibError(f"{path} holds several models; give one of them: {', '.join(file.name for file in found)}")
+
+
+def settings_in(folder: Path) -> list[Path]:
+    """The files that a runtime may need beside the models, such as the tokenizer and the configuration."""
+    files = (file for home in (folder, folder / "onnx") if home.is_dir() for file in sorted(home.iterdir()))
+    return [file for file in files if file.is_file() and file.suffix not in _NOT_SETTINGS and file.name[0] != "."]

@@ -1,10 +1,11 @@
-"""Read what a MODEL argument names: an ONNX file, or the folder of a ONE package."""
+"""Read what a MODEL argument names: an ONNX file, a folder that holds one, or a ONE package."""
 
 import json
 from pathlib import Path
 
 from calib.core.errors import CalibError
 from calib.core.wiring import Port, Wiring
+from calib.io.model_folder import model_in, models_in
 
 
 def read(path: Path) -> Wiring:
@@ -13,7 +14,11 @@ def read(path: Path) -> Wiring:
         return Wiring([path])
     manifest = path / "metadata" / "MANIFEST"
     if not manifest.is_file():
-        raise CalibError(f"{path} is a folder with no metadata/MANIFEST: give an ONNX file, or a ONE package")
+        if models_in(path):
+            return Wiring([model_in(path)])
+        raise CalibError(
+            f"{path} is a folder with no ONNX file and no metadata/MANIFEST: give a model, or a ONE package"
+        )
     try:
         content = json.loads(manifest.read_bytes())
         if not isinstance(content["models"], list) or not content["models"]:

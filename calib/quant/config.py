@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from calib.core import encoding
@@ -16,6 +16,7 @@ FORMS = (*ACTIVATION_TYPES, "dynamic", "float")
 """What an activation can be told to be."""
 OPTIONAL = ("smoothing", "range_search", "dynamic_scaling", "precision", "bias_correction", "gptq")
 """The passes that can be skipped."""
+BLOCK_SIZE = 32
 
 Override = str | Range
 
@@ -35,6 +36,8 @@ class Config:
     exclude: Sequence[str]
     overrides: Mapping[str, Override]
     skip: frozenset[str]
+    block_size: int | None = None
+    """Of 4-bit weights. None if weights have 8 bits."""
 
     @property
     def dtype(self) -> str:
@@ -57,7 +60,12 @@ class Config:
         overrides = {
             pattern: list(each) if isinstance(each, tuple) else each for pattern, each in self.overrides.items()
         }
-        formats = {"target": self.target.name, "activations": self.activations, "symmetric": self.symmetric}
+        formats: dict[str, Any] = {
+            "target": self.target.name,
+            "activations": self.activations,
+            "symmetric": self.symmetric,
+        }
+        formats |= {"weights": "int4" if self.block_size else "int8", "block_size": self.block_size}
         layers = {"include": list(self.include), "exclude": list(self.exclude), "overrides": overrides}
         return {**formats, "method": self.method, **self.parameters, **layers, "skip": sorted(self.skip)}
 
@@ -66,6 +74,8 @@ def configure(
     target: str = "cpu",
     activations: str | None = None,
     *,
+    weights: str = "int8",
+    block_size: int | None = None,
     symmetric: bool | None = None,
     method: str | None = None,
     percentile: float | tuple[float, float] | None = None,
@@ -92,7 +102,25 @@ def configure(
         if name not in OPTIONAL:
             raise CalibError(f"there is no pass {name!r} to skip; choose from {', '.join(OPTIONAL)}")
     symmetric = chosen.symmetric if symmetric is None else symmetric
-    return Config(chosen, activations, symmetric, method, parameters, include, exclude, checked, frozenset(skipped))
+    config = Config(chosen, activations, symmetric, method, parameters, include, exclude, checked, frozenset(skipped))
+    return replace(config, block_size=_block_size(config, weights, block_size))
+
+
+def _block_size(config: Config, weights: str, size: int | None) -> int | None:
+    if weights not in ("int8", "int4"):
+        raise CalibError(f"weights cannot be {weights!r}; choose from int8, int4")
+    if weights == "int8":
+        if size is not None:
+            raise CalibError("--block-size has no bearing without --weights int4")
+        return None
+    title, sizes = config.target.title, config.target.block_sizes
+    if not sizes:
+        raise CalibError(f"{title} takes no 4-bit weights: drop that option, or choose another --target")
+    if config.activations in ACTIVATION_TYPES:
+        raise CalibError(f"4-bit weights go with dynamic or float activations, not {config.activations}")
+    if size not in (None, *sizes):
+        raise CalibError(f"--block-size cannot be {size}; choose from {', '.join(map(str, sizes))}")
+    return int(size or BLOCK_SIZE)
 
 
 def _override(pattern: str, value: Any) -> Override:

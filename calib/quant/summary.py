@@ -167,6 +167,21 @@ class Quantization:
         return _by_reason((each.reason, each.name) for each in self.decisions if each.mode == mode)
 
 
+class Quantizations(dict[str, Quantization]):
+    """What `calib.quantize` did to each model of a pipeline, by its name in the output folder."""
+
+    def lines(self) -> list[str]:
+        """Each model's summary."""
+        return [line for each in self.values() for line in ("", *each.lines())][1:]
+
+    def as_json(self) -> dict[str, Any]:
+        """Everything, as strict JSON values."""
+        return {"models": {name: each.as_json() for name, each in self.items()}}
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.values()))
+
+
 def layer_decisions(plan: QuantPlan) -> list[LayerDecision]:
     """In running order."""
     found, counted = [], set[str]()

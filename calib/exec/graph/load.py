@@ -39,6 +39,8 @@ class Model:
     """By `extent`."""
     stamps: dict[Path, Stamp]
     """Of the files in which weights were left."""
+    locations: list[str]
+    """What the model's file calls the other files that hold its weights."""
 
     def check_unchanged(self) -> None:
         """Call before ONNX Runtime reads weights from the files."""
@@ -78,7 +80,8 @@ def load(path: Path) -> Model:
             location.value = files[name].relative_to(folder).as_posix()
             digests[extent(tensor)] = hashed.digest()
     stamps = {file: stamps.get(file) or _stamp(file) for file in files.values()}
-    return Model(path, proto, folder, [path, *files.values()], digest.hexdigest(), digests, stamps)
+    locations = [name for name in files if name != OWN_FILE]
+    return Model(path, proto, folder, [path, *files.values()], digest.hexdigest(), digests, stamps, locations)
 
 
 def save(proto: ModelProto, path: Path) -> None:

@@ -63,6 +63,8 @@ class Target:
     """Whether weights that meet floats are stored as Mul(Cast(int8), scale), which the runtime folds when it loads."""
     dynamic: bool = False
     """Whether a layer still runs in integers when its input's scale is found at run time."""
+    block_sizes: tuple[int, ...] = ()
+    """Those in which it takes weights as MatMulNBits, if it does."""
     speeds: Speeds | None = None
     """None if integers are always taken to be faster."""
     workarounds: tuple[Workaround, ...] = ()

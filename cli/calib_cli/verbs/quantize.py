@@ -17,6 +17,12 @@ def _formats(
     target: Annotated[
         str, typer.Option(metavar="NAME", help="cpu (this one), x86-vnni, x86 (without VNNI), arm or tensorrt.")
     ] = "cpu",
+    weights: Annotated[
+        str, typer.Option(metavar="TYPE", help="int8, or int4 in blocks, as language models are shipped.")
+    ] = "int8",
+    block_size: Annotated[
+        int | None, typer.Option(metavar="N", help="How many 4-bit weights share a scale. [default: 32]")
+    ] = None,
     activations: Annotated[
         str | None,
         typer.Option(
@@ -31,7 +37,8 @@ def _formats(
     ] = None,
     percentile: Annotated[float | None, typer.Option(metavar="P", help="For the percentile methods.")] = None,
 ) -> dict[str, Any]:
-    formats = {"target": target, "activations": activations, "symmetric": symmetric or None}
+    formats: dict[str, Any] = {"target": target, "activations": activations, "symmetric": symmetric or None}
+    formats |= {"weights": weights, "block_size": block_size}
     return {**formats, "method": method, "percentile": percentile}
 
 
@@ -81,13 +88,14 @@ def _goals(
 
 @including(_goals, _formats, _choices, state_options, runtime_options, data_options)
 def quantize(
-    model: Annotated[Path, typer.Argument(help="The float model.")],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The model to write.")],
+    model: Annotated[Path, typer.Argument(help="The float model, or an onnxruntime-genai or Optimum folder.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model to write, or the folder.")],
     stats: Annotated[
         str | None, typer.Argument(metavar="DATA", help="Samples, as for record; or the model's dump.")
     ] = None,
     which: Annotated[
-        str | None, typer.Option("--model", metavar="M", help="In a pipeline's dump, the model's position or name.")
+        str | None,
+        typer.Option("--model", metavar="M", help="In a pipeline's dump or a folder, the model's position or name."),
     ] = None,
     save_stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the dump of DATA.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Samples to record at once.")] = None,

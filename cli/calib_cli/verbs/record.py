@@ -22,7 +22,9 @@ BRANCHES_NAMED = 10
 
 @including(long_run_options, state_options, runtime_options, data_options)
 def record(
-    model: Annotated[Path, typer.Argument(help="An ONNX file, or the folder of a ONE package.")],
+    model: Annotated[
+        Path, typer.Argument(help="An ONNX file, an onnxruntime-genai or Optimum folder, or a ONE package.")
+    ],
     data: Annotated[str | None, typer.Argument(help="A file or a folder of samples, or loader.py:function.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The dump to write. [default: stats.h5]")] = None,
     force: Force = False,
