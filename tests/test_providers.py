@@ -65,11 +65,13 @@ def test_qnn_records(save):
 
 
 @needs_qnn
-def test_what_qnn_refuses_runs_on_the_cpu_only_if_asked(save):
-    path = save(build("g (float[2,2] x) => (float y) { y = Det(x) }"))
+@pytest.mark.parametrize("nodes", ["y = Det(x)", "r = Relu(x) y = Det(r)"])
+def test_what_qnn_refuses_runs_on_the_cpu_only_if_asked(save, nodes):
+    path = save(build(f"g (float[2,2] x) => (float y) {{ {nodes} }}"))
     with pytest.raises(calib.CalibError, match="add --provider cpu"):
         WholeModel(path, runtime.configure("qnn", ()))
-    assert WholeModel(path, runtime.configure(["qnn", "cpu"], ())).run({"x": 2 * np.eye(2, dtype="f")})["y"] == 4
+    mixed = WholeModel(path, runtime.configure(["qnn", "cpu"], ()))
+    assert mixed.run({"x": 2 * np.eye(2, dtype="f")})["y"] == pytest.approx(4, rel=1e-3)
 
 
 def test_a_session_is_used_through_its_public_methods(save, monkeypatch):

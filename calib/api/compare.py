@@ -22,6 +22,7 @@ from calib.exec.graph import indexing, signature
 from calib.exec.graph.load import load
 from calib.exec.graph.nodes import Index
 from calib.exec.run.executor import memory_bytes
+from calib.exec.run.functions import drop_shadowed
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.providers import QNN
 from calib.exec.run.runtime import Runtime, configure
@@ -72,7 +73,10 @@ def compare(
     on_cpu = replace(runtime, providers=Runtime().providers)
     budget = memory_bytes(settings.memory)
     paths = [opening.model_path(source) for source in (model, quantized)]
-    reference, candidate = (indexing.index(load(model_in(path))) for path in paths)
+    models = [load(model_in(path)) for path in paths]
+    for each in models:
+        drop_shadowed(each.proto, runtime)
+    reference, candidate = map(indexing.index, models)
 
     specs = Interface(reference, candidate).narrowed(signature.inputs(reference))
     state = State(specs, reference.main.outputs, settings.carry, settings.fixed)

@@ -20,7 +20,7 @@ from calib.exec.run.providers import Provider as Provider
 
 _HINTS = {
     "not a registered function/op": "give its library with --custom-ops",
-    "fallback to CPU EP has been explicitly disabled": "add --provider cpu to run what the NPU refuses on the CPU",
+    "CPU EP": "add --provider cpu to run what the NPU refuses on the CPU",
 }
 _redirecting = threading.Lock()
 
