@@ -11,6 +11,13 @@ import numba
 import xxhash
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_KERNEL_SOURCES = (
+    "core/catalog.py",
+    "core/moments.py",
+    "exec/plan/layout.py",
+    *(f"exec/stats/{name}.py" for name in ("compiling", "pages", "scanning", "vectors")),
+)
+"""The files from which kernels take functions or constants."""
 
 
 def compiled(function: Function, **options: Any) -> Function:
@@ -43,8 +50,7 @@ def _cache_class() -> Any:
 
     # Numba notices a change only in the file of the kernel itself, and not in those of what it calls.
     package = Path(__file__).parents[2]
-    files = [*sorted(package.glob("exec/stats/*.py")), package / "exec/plan/layout.py", package / "core/moments.py"]
-    sources = xxhash.xxh3_64_intdigest(b"".join(file.read_bytes() for file in files))
+    sources = xxhash.xxh3_64_intdigest(b"".join((package / file).read_bytes() for file in _KERNEL_SOURCES))
 
     class ChecksummedCode(caching.CompileResultCacheImpl):  # type: ignore[misc]
         """Damaged machine code would crash the process, or give wrong numbers."""
