@@ -11,9 +11,10 @@ from calib.quant.passes import dynamic_scaling, ranges
 from calib.quant.plan import Pin, Pins, QuantPlan
 
 POOR, GOOD = 24.0, 36.0
-"""Predicted dB. Under the first, each dB counts `URGENCY` times. Over the second, more is worth nothing."""
-URGENCY = 5.0
-ALL_WORK = 30.0
+"""Predicted dB. Under the first, each dB counts several times. Over the second, more is worth nothing."""
+URGENCY = {3e6: 10.0, 1e8: 2.0}
+"""How many times, by the model's multiply-adds in a sample. A small model has only microseconds to lose."""
+ALL_WORK = 40.0
 """The dB that would be worth running every layer in float."""
 ALL_WEIGHTS = 60.0
 """The dB that would be worth storing every weight in float."""
@@ -38,13 +39,15 @@ def choose(plan: QuantPlan) -> Pins:
     costs = np.cumsum([0.0, *(each.cost for each in ranked)])
     # The noise that remains is summed from the far end, since a difference of huge numbers would lose it.
     left = np.cumsum([0.0, *(each.harm for each in reversed(ranked))])[::-1]
-    return joined(ranked[: int(np.argmax([worth(noise) for noise in left] - costs))])
+    decibels = -10 * np.log10(left.clip(1e-30))
+    worth = decibels.clip(max=GOOD) - (urgency(plan) - 1) * (POOR - decibels).clip(0)
+    return joined(ranked[: int(np.argmax(worth - costs))])
 
 
-def worth(noise: float) -> float:
-    """How good a model with so much noise is, in dB."""
-    decibels = -10 * math.log10(max(noise, 1e-30))
-    return min(decibels, GOOD) - (URGENCY - 1) * max(POOR - decibels, 0)
+def urgency(plan: QuantPlan) -> float:
+    """See `URGENCY`."""
+    work = sum(map(plan.work, plan.layers)) or 1.0
+    return float(np.interp(math.log(work), np.log(list(URGENCY)), list(URGENCY.values())))
 
 
 def reliefs(plan: QuantPlan, reason: str = SENSITIVE) -> list[Relief]:

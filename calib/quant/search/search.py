@@ -17,8 +17,6 @@ from calib.quant.sensitivity.gains import Gains
 
 MOST_SCORED = 32
 """Candidates are told apart on this many samples, unless a metric or labels need all."""
-BARELY_USABLE = 15.0
-"""Under this many measured dB, a gain is worth several times its usual cost."""
 RELIEF_COUNTS = (1, 3, 8)
 """How many of the most sensitive roundings are spared, in turn, while that is worth its cost."""
 
@@ -111,7 +109,7 @@ class Search:
         ranked = [] if "precision" in plan.config.skip else precision.reliefs(plan)
         for done, tried in enumerate(each for each in RELIEF_COUNTS if each < len(ranked)):
             sqnr, more = self._score.card.sqnr, ranked[count:tried]
-            cost = sum(each.cost for each in more) / (precision.URGENCY if sqnr < BARELY_USABLE else 1)
+            cost = sum(each.cost for each in more) / (precision.urgency(plan) if sqnr < precision.POOR else 1)
             # The ranking can be wrong, so these are hoped to hold twice the share of the noise that it gives them.
             share = 2 * sum(each.harm for each in more) / (sum(each.harm for each in ranked[count:]) or 1)
             candidate = pipeline.amended(plan, precision.joined(ranked[:tried]))

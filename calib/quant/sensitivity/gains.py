@@ -1,7 +1,7 @@
 """Go backwards through a graph, and find for each channel of each tensor how much its noise harms the outputs."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from calib.exec.graph.nodes import Graph, Node
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.model import OUTSIDE
+from calib.quant.graph.observed import Observed
 from calib.quant.prepare.prepared import Prepared
 from calib.quant.sensitivity import curves, rules
 from calib.quant.sensitivity.flow import COHERENT, WHITE, Flow, through
-from calib.quant.sensitivity.harm import Profile, weight_harm
+from calib.quant.sensitivity.harm import TAIL, Profile, weight_harm
 
 _DECIDING = {
     "ArgMax",
@@ -33,6 +34,8 @@ _DECIDING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 """These have no slope to go by, and yet a small error can change their answer. So their inputs count as outputs."""
 _AVERAGED = 16
 """A mean over so many positions hides any single one."""
+_INHERITED = 3.0
+"""An activation function's slope is taken over so many tails past the recorded extreme."""
 _FLAT = 0.1
 """An activation function counts as flat where clipping its input harms less than this share of what rounding does."""
 
@@ -62,8 +65,21 @@ def of_outputs(prepared: Prepared, outputs: Collection[str]) -> Gains:
             name: Profile(tensor, flow.total(name), name in exposed, limits.get(name, (-np.inf, np.inf)))
             for name, tensor in observed.items()
         }
+        for name, curve in flow.curves.items():
+            if flow.aligned(name, curve.root) and flow.width(name) > 1:
+                profiles[name] = replace(profiles[name], inherited=_inherited_tails(curve, observed[curve.root]))
         weights = {(each.node, each.side): _weight_harm(flow, each, profiles) for each in layers.find(graph)}
     return Gains(profiles, weights)
+
+
+def _inherited_tails(curve: curves.Curve, root: Observed) -> Floats:
+    """A channel that barely passed a Relu's threshold will pass it by far, and only its input shows how far."""
+    points, values, channels = root.distribution[0], np.nan_to_num(curve.values[0]), root.channels
+    moves = []
+    for ends in (channels.low, channels.high):
+        beyond = ends + _INHERITED * TAIL * (ends - channels.mean)
+        moves.append((np.interp(beyond, points, values) - np.interp(ends, points, values)) / _INHERITED)
+    return np.array([-np.min(moves, axis=0), np.max(moves, axis=0)])
 
 
 def _weight_harm(flow: Flow, layer: Layer, profiles: Mapping[str, Profile]) -> float:

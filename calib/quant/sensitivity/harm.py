@@ -12,10 +12,18 @@ from calib.quant.graph.layers import Layer
 from calib.quant.graph.observed import ChannelStats, Observed
 from calib.quant.sensitivity.flow import COHERENT, WHITE, Gain, spread
 
-TAIL = 0.15
-"""New data passes a channel's recorded extreme by about this share of the way from its mean, where it does."""
-CLUSTER = 3.0
-"""When a value is clipped, so are about this many of its neighbours."""
+TAIL, POOLED_TAIL = 0.2, 0.35
+"""New data passes a channel's recorded extreme by about this share of the way from its mean, where it does.
+
+The second is for a channel that has only one value in a sample.
+"""
+CAUTION, ONE_SIDED_CAUTION = 0.15, 0.4
+"""A narrow channel's tail is lengthened towards a typical one's by this power of their ratio.
+
+After an activation function, it is often narrow only because its feature has hardly come up yet.
+"""
+CLUSTER = 10.0
+"""A clipped value has neighbours that are clipped the same way. Together they harm so many times as much."""
 FLAT_SHARE = 0.005
 """The share of a rounding error that is coherent even so, as in the plain parts of a picture."""
 SLOW_SHARE = 0.1
@@ -58,6 +66,8 @@ class Profile:
     """Values of the recorded tensor beyond these need no levels: they make no difference, or the user said so."""
     fixed: bool = False
     """Whether the user said so."""
+    inherited: Floats | None = None
+    """(2, channels): for the result of an activation function, the tails that follow from those of its input."""
 
     @property
     def channels(self) -> ChannelStats:
@@ -81,16 +91,19 @@ class Profile:
         """From each channel's spread. They vanish where the samples show a bound, as after a Relu or a Sigmoid."""
         channels = self.observed.source_channels
         extremes = np.concatenate([each.per_sample for each in self.observed.real])
+        reaches = np.array([channels.mean - channels.low, channels.high - channels.mean]).clip(0)
+        typical = np.quantile(reaches, 0.75, axis=1)
+        share = TAIL if self.observed.size > 2 * len(channels) else POOLED_TAIL
         lengths = []
-        for sign, ends, by_sample, limit in zip(
-            (-1, 1), (channels.low, channels.high), extremes.T, self.limits, strict=True
-        ):
-            own = TAIL * sign * (ends - channels.mean)
-            # A channel that has hardly fired yet may wake on other data.
-            rarity = (sign * (ends - channels.mean) + 1e-30) / (np.sqrt(channels.variance) + 1e-40)
-            own = own + (np.quantile(own, 0.75) / 4 - own).clip(0) * ((rarity - 4) / 12).clip(0, 1)
-            own = np.minimum(own, ((sign * ends).max() - sign * ends) / 4 + 2 * _excess(sign * by_sample, own.max()))
-            lengths.append(np.minimum(own, (sign * (limit - ends)).clip(0) / 4))
+        for side, (sign, ends) in enumerate(((-1, channels.low), (1, channels.high))):
+            one_sided = typical[side] > 2 * typical[1 - side]
+            reach = reaches[side].clip(typical[side] / (50 if one_sided else 1e6) + 1e-300)
+            own = share * reach * (typical[side] / reach).clip(1) ** (ONE_SIDED_CAUTION if one_sided else CAUTION)
+            if self.inherited is not None and self.inherited.shape == reaches.shape:
+                own = np.maximum(own, self.inherited[side])
+            room = (sign * ends).max() - sign * ends
+            own = np.minimum(own, room / 3 + 2 * _excess(sign * extremes[:, side], own.max()))
+            lengths.append(np.minimum(own, (sign * (self.limits[side] - ends)).clip(0) / 4))
         tails = Tails(channels.low.clip(*self.limits), channels.high.clip(*self.limits), *lengths)
         return tails.mapped(self.observed.shift, self.observed.scale)
 
@@ -110,11 +123,13 @@ class Profile:
     def clipping_harm(self, lows: Floats | float, highs: Floats | float) -> Floats:
         """For each range, on new data. The ends are numbers or columns."""
         tails, floor = self.tails, 1e-5 * (self.tails.high.max() - self.tails.low.min()) + 1e-30
-        errors = sum(
-            np.square(tail + floor) * np.exp(np.clip(beyond / (tail + floor), -50, 50))
-            for beyond, tail in ((lows - tails.low, tails.below), (tails.high - highs, tails.above))
-        )
-        return np.asarray(errors @ self.gain[WHITE] * 2 * CLUSTER / self.values_per_channel)
+        chance = 2 * min(CLUSTER, 1.5 * self.observed.size / len(self.channels)) / self.values_per_channel
+        errors = 0.0
+        for beyond, tail in ((lows - tails.low, tails.below + floor), (tails.high - highs, tails.above + floor)):
+            # At worst, every value lies at the extreme.
+            worst = np.square(np.maximum(beyond, 0) + tail)
+            errors += np.minimum(chance * np.square(tail) * np.exp(np.clip(beyond / tail, -50, 50)), worst)
+        return np.asarray(errors @ self.gain[WHITE])
 
     def harm(self, low: float, high: float, grid: Grid) -> float:
         """Of rounding to a range."""

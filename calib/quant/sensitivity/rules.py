@@ -10,6 +10,7 @@ from calib.exec.graph.nodes import Node
 from calib.quant.graph import layers
 from calib.quant.graph.constant import channel_vector, peaks
 from calib.quant.graph.layers import Layer
+from calib.quant.graph.observed import Observed
 from calib.quant.sensitivity import curves
 from calib.quant.sensitivity.flow import COHERENT, WHITE, Flow, Gain, spread, through
 
@@ -17,7 +18,16 @@ Rule = Callable[[Flow, Node, str, Gain], None]
 """Takes an operation, one of its outputs, and the gain that this passes on."""
 
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
+_BESIDE_SOFTMAX = {*operators.MOVED_INPUTS, "Add", "Sub", "Mul", "Div", "Cast", "Dropout", "Max", "Tanh"}
+_NEAR = 8
 _TINY = 1e-30
+LIKENESS = 0.5
+"""How far noise that has passed some layers behaves as the signal does, from 0 to 1.
+
+The recursion takes channels and positions to be independent. In a trained convolutional network they are not: a layer
+amplifies the patterns that earlier ones wrote. The recorded variances show by how much it does so for the signal. In a
+transformer they do not, since a few huge tokens rule them, which the next normalization scales back.
+"""
 
 
 def unknown(flow: Flow, node: Node, output: str, gain: Gain) -> None:
@@ -128,12 +138,16 @@ def _averaged(flow: Flow, node: Node, output: str, gain: Gain) -> None:
     source = node.inputs[0]
     count = max(np.prod(node.attribute("kernel_shape", flow.ratio(source, output))), 1)
     if node.operator in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
-        before, after = flow.channels(source), flow.channels(output)
-        gain = gain * (after.power.mean() / (before.power.mean() or np.inf) if before and after else 1)
+        known = source in flow.observed and output in flow.observed
+        gain = gain * (flow.observed[output].power / (flow.observed[source].power or np.inf) if known else 1)
     elif node.operator == "ReduceSum":
         gain = gain * count**2
     whole_channels = flow.width(source) == flow.width(output) > 1 or flow.width(source) == 1
-    gain = np.array([gain[WHITE] / count, gain[COHERENT] / (1 if whole_channels else count)])
+    white = 1 / count
+    if node.operator != "ReduceSum" and flow.width(source) == flow.width(output) > 1:
+        before, after = flow.observed[source].channels, flow.observed[output].channels
+        white *= np.clip(count * after.variance.sum() / (before.variance.sum() + _TINY), 1, count) ** LIKENESS
+    gain = np.array([gain[WHITE] * white, gain[COHERENT] / (1 if whole_channels else count)])
     if node.operator not in _REDUCTIONS or not _normalizes(flow, node):
         flow.add(source, gain)
 
@@ -180,25 +194,58 @@ def _softmax(flow: Flow, node: Node, output: str, gain: Gain) -> None:
 
 
 def _multiplied(flow: Flow, node: Node, output: str, gain: Gain) -> None:
-    """A weighted layer, or a product of two computed matrices, as in attention."""
     found = layers.of(flow.graph, node)
     for name in node.inputs[2:] if node.operator in operators.GEMMS | operators.CONVOLUTIONS else ():
         flow.add(name, gain, output)
     if found and found[0].kind == "product" and found[0].output_axis is not None:
         return _weighted(flow, found[0], gain)
-    left, right = (flow.observed.get(name) for name in node.inputs[:2])
-    if node.operator not in operators.MATMULS or not left or not right:
-        return unknown(flow, node, output, gain)
-    source = flow.graph.producer(node.inputs[0])
-    # Each row of a Softmax sums to one, which gives the length of the rows.
-    averages = source is not None and source.operator == "Softmax"
-    length = 1 / (left.channels.mean.mean() or 1) if averages else flow.shapes.get(node.inputs[0], (None,))[-1]
+    if node.operator in operators.MATMULS and all(name in flow.observed for name in (*node.inputs, output)):
+        return _attended(flow, node, output, gain)
+    unknown(flow, node, output, gain)
+
+
+def _attended(flow: Flow, node: Node, output: str, gain: Gain) -> None:
+    """A product of two computed matrices. Each factor's error is multiplied by a whole row of the other."""
+    left, right = (flow.observed[name] for name in node.inputs)
+    length, right_power = flow.shapes.get(node.inputs[0], (None,))[-1], right.power
+    # Where shapes are open, a Softmax tells the length of its rows: each sums to one.
+    weights, scores = _softmax_near(flow, node.inputs[0], forwards=False), _softmax_near(flow, output, forwards=True)
+    if weights:
+        length = 1 / (weights.channels.mean.mean() or 1)
+    elif scores:
+        length = flow.ratio(node.inputs[0], output) / (scores.channels.mean.mean() or 1)
+        # What all keys have in common moves a whole row of scores, which the Softmax ignores.
+        right_power *= _varying_share(flow, node.inputs[1])
     if not isinstance(length, int | float):
         return unknown(flow, node, output, gain)
     gain = spread(gain, 1)
-    flow.add(node.inputs[0], through(gain, 0.0, length * right.power))
+    flow.add(node.inputs[0], through(gain, 0.0, length * right_power))
     white = gain[WHITE] * length * left.power
-    flow.add(node.inputs[1], np.array([white, gain[COHERENT] if averages else white]))
+    flow.add(node.inputs[1], np.array([white, gain[COHERENT] if weights else white]))
+
+
+def _softmax_near(flow: Flow, name: str, forwards: bool) -> Observed | None:
+    """The result of a Softmax that a tensor leads to, or comes from, past masks, scaling and reshaping."""
+    for _ in range(_NEAR):
+        node = next(iter(flow.graph.readers(name)), None) if forwards else flow.graph.producer(name)
+        if not node or node.operator == "Softmax":
+            return flow.observed.get(node.outputs[0]) if node else None
+        if node.operator not in _BESIDE_SOFTMAX or not (sources := [n for n in node.inputs if n in flow.observed]):
+            break
+        name = node.outputs[0] if forwards else sources[-1 if node.operator == "Where" else 0]
+    return None
+
+
+def _varying_share(flow: Flow, name: str) -> float:
+    """The share of a tensor's power that is not its channels' means. Those were lost if it was split into heads."""
+    for _ in range(_NEAR):
+        if (channels := flow.channels(name)) and len(channels) > 1:
+            return float(channels.variance.sum() / (channels.power.sum() or 1))
+        node = flow.graph.producer(name)
+        if not node or node.operator not in _BESIDE_SOFTMAX:
+            break
+        name = node.inputs[0]
+    return 1.0
 
 
 def output_gain(flow: Flow, layer: Layer, gain: Gain) -> Gain:
@@ -214,6 +261,7 @@ def _weighted(flow: Flow, layer: Layer, gain: Gain) -> None:
     if not layer.regular:
         energy = np.square(weight).mean(dtype=np.float64) * layer.inputs / layer.axes.groups * layer.taps
         return flow.add(layer.input, spread(gain, 1) * energy * layer.overlap * alpha**2)
+    after = gain
     kernel, gain = layer.kernel(weight), output_gain(flow, layer, gain) * alpha**2
     largest = gain.max() or 1.0
     grouped = (gain / largest).astype(np.float32).reshape(2, len(kernel), 1, -1)
@@ -226,6 +274,10 @@ def _weighted(flow: Flow, layer: Layer, gain: Gain) -> None:
         before = np.array([white, np.maximum(coherent, white)])
     gain = before.reshape(2, -1).astype(np.float64) * largest
     known = layer.input in flow.observed and flow.observed[layer.input].along(layer.input_axis, layer.inputs)
+    if known and layer.convolves and layer.output in flow.observed:
+        independent = gain[WHITE] @ known.variance
+        recorded = after[WHITE] @ flow.observed[layer.output].channels.variance
+        gain *= np.clip(recorded / independent if independent else 1.0, 1e-2, 1e2) ** LIKENESS
     flow.add(layer.input, gain if known else spread(gain, 1))
 
 
