@@ -1,6 +1,6 @@
 """For smoothing: find the tensors whose channels must be scaled together, and scale them without changing the model.
 
-A scale passes through Relu, pooling and sums. It is absorbed by the weights before and after. Where nothing can absorb
+A scale passes through Relu, pooling, sums and gates. It is absorbed by the weights before and after. Where nothing can absorb
 it there is a *seam*, at which a Mul is added.
 """
 
@@ -30,8 +30,8 @@ class Region:
     axis: int
     count: int
     tensors: list[str] = field(default_factory=list)
-    passing: list[Node] = field(default_factory=list)
-    """The operations that the scale passes through."""
+    passing: dict[Node, list[str]] = field(default_factory=dict)
+    """The operations that the scale passes through, and the inputs that it comes by."""
     sources: list[Node] = field(default_factory=list)
     """Those that divide by it in their own constants."""
     sinks: list[Layer] = field(default_factory=list)
@@ -56,8 +56,7 @@ class Regions:
             joined: list[str] = []
             producer = self.graph.producer(tensor) if whole else None
             if producer and (sources := self._passed(producer, region)):
-                region.passing.append(producer)
-                inside.add(producer)
+                region.passing[producer] = sources
                 joined += sources
             elif producer and self._absorbs(producer, region):
                 region.sources.append(producer)
@@ -74,7 +73,11 @@ class Regions:
                     joined.append(reader.outputs[0])
             region.tensors += [each for each in dict.fromkeys(joined) if each not in seen]
             seen.update(joined)
-        left = [tensor for tensor in region.tensors if not inside.issuperset(self.graph.readers(tensor))]
+        left = [
+            tensor
+            for tensor in region.tensors
+            if not all(node in inside or tensor in region.passing.get(node, ()) for node in self.graph.readers(tensor))
+        ]
         region.exits = [tensor for tensor in left if tensor not in region.entries]
         return region
 
@@ -88,10 +91,10 @@ class Regions:
                 self.layers[node].scale_outputs(1 / scale)
             else:
                 self._divide_constants(node, scale, region.axis)
-        for node in region.passing:
+        for node, passed in region.passing.items():
             if node.operator in ("Add", "Sub"):
                 self._divide_constants(node, scale, region.axis)
-            graph.set_inputs(node, [names.get(name, name) for name in node.inputs])
+            graph.set_inputs(node, [names[name] if name in passed else name for name in node.inputs])
         for node in (*region.sources, *region.passing):
             graph.set_output(node, names[node.outputs[0]])
         for first, *_ in layers.by_weight(region.sinks):
@@ -188,6 +191,32 @@ class Regions:
         profile = self.plan.profiles.get(name)
         return bool(profile and profile.observed.along(region.axis, region.count))
 
+    def _gated(self, node: Node) -> list[str]:
+        """The factors of a product that come from a layer, and that the other factor gates.
+
+        In x * sigmoid(x) there is none: the gate would need x as it was.
+        """
+
+        def is_linear(name: str) -> bool:
+            source = self.graph.producer(name)
+            if (
+                source
+                and source.operator in (*_HOMOGENEOUS, "Add")
+                and len(computed := self.graph.computed(source)) == 1
+            ):
+                return is_linear(computed[0])
+            return source in self.layers
+
+        def is_function_of(name: str, other: str) -> bool:
+            while name != other and (source := self.graph.producer(name)) and source.operator in operators.ELEMENTWISE:
+                name = next(iter(self.graph.computed(source)), "")
+            return name == other
+
+        if len(self.graph.computed(node)) != 2:
+            return []
+        pairs = zip(node.inputs, node.inputs[::-1], strict=True)
+        return [name for name, gate in pairs if is_linear(name) and not is_function_of(gate, name)]
+
     def _passed(self, node: Node, region: Region) -> list[str]:
         """The inputs whose scale an operation hands on to its output."""
         if node is OUTSIDE or any(node.outputs[1:]) or not self._has_channels(node.outputs[0], region):
@@ -196,6 +225,8 @@ class Regions:
         if node.operator in ("Add", "Sub"):
             computed = [name for name in node.inputs if not self._is_vector(name, region)]
             return computed if all(self._has_channels(name, region) for name in computed) else []
+        if node.operator == "Mul":
+            return [name for name in self._gated(node) if self._has_channels(name, region)][:1]
         if not first or not self._has_channels(first[0], region):
             return []
         image = self.plan.profiles[first[0]].observed.rank == 1 - region.axis > 2

@@ -123,7 +123,8 @@ class _Smoother:
             region = self.regions.find(name, channels.axis, len(channels), True)
             self.tried.update(region.tensors)
             # A transformer's residual stream is float, so there is nothing to gain from scaling all of it.
-            if (in_integers or not (region.entries or region.exits)) and self._smooth(region):
+            has_integers = any(each in plan.edges and plan.edges[each].integer_source for each in region.tensors)
+            if (has_integers or not (region.entries or region.exits)) and self._smooth(region):
                 return
         if not in_integers:
             self._smooth(self.regions.find(name, channels.axis, len(channels), False))

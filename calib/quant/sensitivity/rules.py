@@ -20,6 +20,9 @@ Rule = Callable[[Flow, Node, str, Gain], None]
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 _BESIDE_SOFTMAX = {*operators.MOVED_INPUTS, "Add", "Sub", "Mul", "Div", "Cast", "Dropout", "Max", "Tanh"}
 _NEAR = 8
+_LOUD = 2.0
+"""A channel that is huge in a few rows is divided by far more there than the others are. So its gain through a
+normalization is at most this many times its own ratio of variances."""
 _TINY = 1e-30
 LIKENESS = 0.5
 """How far noise that has passed some layers behaves as the signal does, from 0 to 1.
@@ -119,6 +122,9 @@ def _product(flow: Flow, node: Node, output: str, gain: Gain) -> None:
         else:
             own = through(gain, *_moments(flow, node.inputs[1 - position], output, -1 if node.operator == "Div" else 1))
         own = _broadcast(flow, name, output, own)
+        if flow.aligned(name, output) and flow.ratio(name, node.inputs[1 - position]) == flow.width(name) > 1:
+            # The other factor has one value for each row, as in a normalization that is spelled out.
+            own = np.minimum(own, gain * _LOUD * result.power / (flow.observed[name].channels.power + _TINY))
         # The estimate takes the two factors as independent. In a spelled-out Softmax they are anything but, and it
         # is y and the factor's relative error that are. So whichever estimate is smaller goes on.
         share = 1.0
@@ -181,9 +187,9 @@ def _normalized(flow: Flow, node: Node, output: str, gain: Gain) -> None:
     )
     factor = after.variance / (variance + node.attribute("epsilon", 1e-12))
     if node.operator in operators.LAYER_NORMS | operators.RMS_NORMS:
-        # All channels share one divisor. The median ratio of variances finds it even where a few channels are huge.
+        # All channels share one divisor, which the median ratio of variances finds even where a few are huge.
         scale = _moments(flow, node.inputs[operators.SCALE_INPUT[node.operator]], output)[1]
-        factor = scale * np.median(factor / (scale + _TINY))
+        factor = np.minimum(scale * np.median(factor / (scale + _TINY)), _LOUD * factor)
     for name in sources:
         flow.add(name, gain * factor, output)
 
