@@ -10,8 +10,6 @@ ROOT = Path(__file__).parent.parent
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
     for file in [*ROOT.glob("calib/**/*.py"), *ROOT.glob("cli/**/*.py")]:
-        if ROOT / "calib" / "quant" in file.parents:
-            continue
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ClassDef):
                 homes[node.name].append(str(file.relative_to(ROOT)))

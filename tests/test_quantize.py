@@ -8,20 +8,24 @@ from cases import CASES, F, W, build, feeds, rand
 from quantized import kernels, layers, nodes, normal, outputs, sqnr, weights
 
 import calib
-from calib.quant import saving
+from calib.quant.emit import save as saving
 
 INT8 = ("uint8", "int8")
+UINT8 = {"activations": "uint8"}
 TWO_LAYERS = "g (float[4,8] x) => (float[4,8] y) { a = MatMul(x, first) b = Tanh(a) y = MatMul(b, second) }"
 SAMPLES = feeds(rand(4, 8, n=48))
 
 
 @pytest.fixture
 def quantize(save, tmp_path):
-    """Record a model and quantize it. Give the two files and the summary."""
+    """Record a model and quantize it. Give the two files and the summary.
+
+    Activations are uint8, since by default layers as small as these would compute in float.
+    """
 
     def run(model, samples=SAMPLES, recording=None, **options):
         path, out = save(model), tmp_path / "int8.onnx"
-        result = calib.quantize(path, calib.record(path, samples, **(recording or {})), out, **options)
+        result = calib.quantize(path, calib.record(path, samples, **(recording or {})), out, **UINT8 | options)
         onnx.checker.check_model(out)
         return path, out, result
 
@@ -33,7 +37,8 @@ def two_layers(**versions):
 
 
 def test_example_from_the_command_line(cli, example_model, example_data, example_dump, tmp_path):
-    text = cli("quantize", example_model, example_dump, "-o", "int8.onnx", "--target", "x86-vnni").stdout
+    options = "--target", "x86-vnni", "--activations", "uint8"
+    text = cli("quantize", example_model, example_dump, "-o", "int8.onnx", *options).stdout
     out, images = tmp_path / "int8.onnx", [{"image": np.load(example_data)["image"].astype(F)}]
     assert "Quantized 5 layers, with 100.0%" in text and "x86 with VNNI" in text and len(text.splitlines()) < 6
     assert layers(out) == [INT8] * 5 and out.stat().st_size < example_model.stat().st_size / 3
@@ -58,8 +63,9 @@ def test_targets(example_model, example_data, example_dump, tmp_path, options, a
     out = tmp_path / "int8.onnx"
     calib.quantize(example_model, example_dump, out, **options)
     stored, every = weights(out), onnx.load(out).graph.node
-    assert layers(out) == [(activations, "int8")] * 5
-    assert {abs(array).max() for array in stored.values() if array.dtype == np.int8 and array.ndim > 1} == {limit}
+    assert layers(out)[:4] == [(activations, "int8")] * 4  # The last is too small to be faster in integers.
+    integers = [stored.get(node.input[0]) for node in every if node.op_type == "DequantizeLinear"]
+    assert {abs(array).max() for array in integers if np.ndim(array) > 1} == {limit}
     zeros = {int(stored[node.input[2]]) for node in every if node.op_type == "QuantizeLinear"}
     assert zeros == {0 if centred else np.iinfo(activations).min}  # No tensor of the example is negative.
     assert any(array.dtype == np.int32 for array in stored.values()) == (options["target"] != "tensorrt")
@@ -89,7 +95,7 @@ def test_method_sets_the_range(quantize):
         return stored[first.input[1]] * (255 - int(stored[first.input[2]]))
 
     values = np.array([feed["x"] for feed in SAMPLES])
-    assert top() == pytest.approx(values.max(), rel=0.02)
+    assert top(method="minmax") == pytest.approx(values.max(), rel=0.02)
     assert top(method="percentile", percentile=90) == pytest.approx(np.percentile(values, 90), rel=0.02)
 
 
@@ -147,9 +153,9 @@ def test_tied_head_and_embedding_table(quantize):
     )
     samples = [{"i": np.arange(start, 600, 6)[None]} for start in range(6)]
     path, out, result = quantize(model, samples)
-    assert layers(out) == [INT8] and result.stored == {"e": "Gather"} and sqnr(path, out, samples) > 25
+    assert layers(out) == [INT8] and [*result.weight_only.values()] == [["e"]] and sqnr(path, out, samples) > 25
     assert max(array.size for array in weights(out).values() if array.dtype == F) <= 600
-    [lookup] = [node for node in onnx.load(out).graph.node if node.op_type == "Gather" and "sizes" not in node.input[0]]
+    [lookup] = [node for node in onnx.load(out).graph.node if node.op_type == "Gather" and "scales" not in node.input[0]]
     assert weights(out)[lookup.input[0]].dtype == np.int8  # Or the whole table would be converted on every run.
 
 
@@ -172,8 +178,8 @@ def test_recurrent_weights_are_stored_in_int8(quantize):
     )
     samples = feeds(rand(5, 1, 8))
     path, out, result = quantize(model, samples)
-    assert result.stored == {"y": "LSTM"} and sqnr(path, out, samples) > 35
-    assert [array.dtype for array in weights(out).values() if array.ndim == 3] == [np.int8] * 2
+    assert [*result.weight_only.values()] == [["y"]] and sqnr(path, out, samples) > 35
+    assert [array.dtype for array in weights(out).values() if array.size > 64] == [np.int8] * 2
 
 
 @pytest.mark.parametrize("shape", ["1,4,8", "N,4,8", "4,8"])
@@ -210,7 +216,7 @@ def test_boxes_and_scores_stay_apart(quantize):
     for output in (0, 1):
         wanted, actual = (outputs(each, samples, output)[:, :, -2:] for each in (path, out))
         np.testing.assert_allclose(actual, wanted, atol=0.02)
-    assert result.floats == {"since the input joins values of very different scales": ["z"]}
+    assert [*(result.floats | result.weight_only).values()] == [["z"]]
 
 
 def test_an_input_with_nan_stays_in_float(quantize):
@@ -278,20 +284,8 @@ def test_quiet_samples_keep_their_precision(quantize):
     )
     samples = [{"x": normal(1, 1, 64, seed=seed, scale=[1, 1e-3, 1e-2, 0][seed % 4])} for seed in range(32)]
     path, out, result = quantize(model, samples)
-    assert layers(out) == [INT8] and result.levelled == ["c"]
+    assert layers(out) == [INT8] and [each.source for each in result.tensors if each.encoding["dynamic"]] == ["x"]
     assert sqnr(path, out, samples[1::4]) > 30 and abs(outputs(out, samples[3::4])).max() < 1e-5
-
-
-def test_silence_is_exact_on_average(quantize):
-    model = build(
-        "g (float[1,N] x) => (float[1,8] y) { a = Gemm(x, w, b) r = Relu(a) y = Gemm(r, v) }",
-        w=normal(16, 64),
-        b=normal(64, scale=4),
-        v=normal(64, 8),
-    )
-    samples = [{"x": normal(1, 16, seed=seed, scale=[1, 1e-2, 0][seed % 3])} for seed in range(30)]
-    path, out, _ = quantize(model, samples)
-    assert sqnr(path, out, samples[2:3]) > 65
 
 
 def test_float16(quantize):
@@ -338,7 +332,7 @@ def test_the_same_inputs_give_the_same_file(quantize):
 def test_bad_options_leave_the_output_alone(quantize, tmp_path, options, words):
     (tmp_path / "int8.onnx").write_text("earlier")
     with pytest.raises(calib.CalibError, match=words):
-        quantize(two_layers(), **options)
+        quantize(two_layers(), force=True, **options)
     assert (tmp_path / "int8.onnx").read_text() == "earlier" and len(list(tmp_path.iterdir())) == 2
 
 

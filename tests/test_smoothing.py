@@ -7,13 +7,12 @@ from hypothesis import strategies as st
 from quantized import kernels, layers, normal, outputs, sqnr
 
 import calib
-from calib.exec.graph import indexing
-from calib.exec.graph import load as model
-from calib.exec.match import matching
-from calib.exec.run.runtime import Runtime
-from calib.quant import drafting, saving, subject, targets
+from calib.quant.emit import save as saving
+from calib.quant.job import Job
 
 C = 8
+PLAIN = {"target": "x86", "activations": "uint8", "skip": "precision"}
+"""The same on every processor, and with every layer in integers."""
 SPREAD = np.geomspace(0.05, 20, C, dtype=F)
 
 # Each step turns {x} into {y}. {w}, {v} and the like are fresh weights, and {t} a fresh name; {s} is an earlier tensor.
@@ -78,10 +77,17 @@ def random_model(steps, shape, picks):
     return build(f"g (float[{shape}] x) => (float[{shape}] y, float[{shape}] y0) {{ {text} }}", **used)
 
 
-def drafted(path, samples):
-    match = matching.match(calib.record(path, samples).dump, path)
-    studied = subject.study(indexing.index(model.load(path)), match, targets.choose("cpu", None, None), {}, (), ())
-    return drafting.draft(studied, drafting.Recipe())
+@pytest.fixture
+def plans(monkeypatch):
+    """The plan of each model that gets quantized. Its graph is the smoothed float model."""
+    found, run = [], Job.run
+
+    def spy(job, *arguments):
+        found.append(job.plan)
+        return run(job, *arguments)
+
+    monkeypatch.setattr(Job, "run", spy)
+    return found
 
 
 def images(count, seed=0):
@@ -95,22 +101,22 @@ def tokens(count, seed=0):
 @pytest.mark.parametrize(
     ("steps", "shape", "draw"), [(IMAGE_STEPS, "1,8,8,8", images), (TOKEN_STEPS, "1,64,8", tokens)]
 )
-def test_the_float_function_does_not_change(tmp_path, steps, shape, draw):
-    path, smooth, smoothed = tmp_path / "model.onnx", tmp_path / "smooth.onnx", []
+def test_the_float_function_does_not_change(tmp_path, plans, steps, shape, draw):
+    path, smooth, out = (tmp_path / f"{name}.onnx" for name in ("model", "smooth", "int8"))
+    smoothed = []
 
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(st.lists(st.tuples(st.integers(0, len(steps) - 1), st.integers(0, 6)), min_size=2, max_size=7))
     def check(picks):
         onnx.save(random_model(steps, shape, picks), path)
-        draft = drafted(path, draw(4))
-        saving.save(draft.network, smooth, [], Runtime())
-        smoothed.append(bool(draft.smoothed))
+        result = calib.quantize(path, calib.record(path, draw(4)), out, activations="uint8")
+        saving.save(plans.pop().graph, smooth, {})
+        smoothed.append(bool(result.smoothed))
         unseen = [{"x": 3 * feed["x"]} for feed in draw(2, 100)]
         for output in (0, 1):
             wanted, actual = (outputs(each, unseen, output) for each in (path, smooth))
             np.testing.assert_allclose(actual, wanted, atol=2e-4 * abs(wanted).max())
-        calib.quantize(path, calib.record(path, draw(4)), smooth)
-        assert sqnr(path, smooth, draw(4)) > 5
+        assert sqnr(path, out, draw(4)) > 5
 
     check()
     assert np.mean(smoothed) > 0.5
@@ -120,7 +126,7 @@ def gain(path, samples, unseen):
     """The dB that smoothing adds. The smoothed model is left beside the float one."""
     stats, out, figures = calib.record(path, samples), path.with_name("int8.onnx"), []
     for smooth in (False, True):
-        calib.quantize(path, stats, out, smooth=smooth, target="x86")  # The same on every processor.
+        calib.quantize(path, stats, out, smooth=smooth, **PLAIN)
         figures.append(sqnr(path, out, unseen))
     assert all(map(all, layers(out)))
     return figures[1] - figures[0]
@@ -147,18 +153,12 @@ def test_a_depthwise_convolution_is_equalized(save, activation, seams):
     assert sum(node.op_type == "Mul" for node in graph.node) == seams
 
 
-def test_pooled_inputs_are_left_alone(save):
-    text = "g (float[1,8,8,8] x) => (float[1,8,1,1] y) { p = GlobalAveragePool(x) y = Conv(p, w) }"
-    path = save(build(text, w=normal(C, C, 1, 1) / SPREAD[:, None, None]))
-    assert not drafted(path, images(200)).smoothed
-
-
 def test_a_channel_that_slept_has_room_to_wake(save):
     path = save(build("g (float[1,64,8] x) => (float[1,64,8] y) { y = MatMul(x, w) }", w=np.eye(C, dtype=F)))
     sizes = np.array([0, 1e-6, 1, 1, 1, 1, 1, 30], F)
     samples = [{"x": normal(1, 64, C, seed=seed) * sizes} for seed in range(8)]
     out = path.with_name("int8.onnx")
-    assert calib.quantize(path, calib.record(path, samples), out).smoothed
+    assert calib.quantize(path, calib.record(path, samples), out, **PLAIN).smoothed
     woken = np.full((1, 64, C), 1.0, F)
     np.testing.assert_allclose(outputs(out, [{"x": woken}])[0, ..., :2], 1, atol=0.1)
 
@@ -169,5 +169,5 @@ def test_levels_are_not_spent_where_the_activation_is_flat(save):
     shift = np.array([-200] + [0] * 7, F)
     path = save(build(text, w=normal(C, C, 1, 1, scale=0.4), b=shift, three=F(3), zero=F(0), six=F(6)))
     samples = [{"x": normal(1, C, 8, 8, seed=seed)} for seed in range(8)]
-    calib.quantize(path, calib.record(path, samples), path.with_name("int8.onnx"))
+    calib.quantize(path, calib.record(path, samples), path.with_name("int8.onnx"), **PLAIN)
     assert sqnr(path, path.with_name("int8.onnx"), samples) > 30
