@@ -155,7 +155,9 @@ def test_tied_head_and_embedding_table(quantize):
     path, out, result = quantize(model, samples)
     assert layers(out) == [INT8] and [*result.weight_only.values()] == [["e"]] and sqnr(path, out, samples) > 25
     assert max(array.size for array in weights(out).values() if array.dtype == F) <= 600
-    [lookup] = [node for node in onnx.load(out).graph.node if node.op_type == "Gather" and "scales" not in node.input[0]]
+    [lookup] = [
+        node for node in onnx.load(out).graph.node if node.op_type == "Gather" and "scales" not in node.input[0]
+    ]
     assert weights(out)[lookup.input[0]].dtype == np.int8  # Or the whole table would be converted on every run.
 
 

@@ -99,8 +99,10 @@ class OpenedModel:
         if evidence and evidence.search and not evidence.split.held:
             name = evidence.split.dataset.info.name
             raise CalibError(f"a search needs at least 2 samples, one to confirm its result; {name} has fewer")
-        runtime = replace(options.runtime, threads=cpus())
-        result = Job(self.index, dump, recorded, self.state, request.config, runtime, request.watch).run(out, evidence)
+        runtime, config = replace(options.runtime, threads=cpus()), request.config
+        if request.goal.asked:  # Then measurements decide what is spared, and may spare less than a prediction would.
+            config = replace(config, skip=config.skip | {"precision"})
+        result = Job(self.index, dump, recorded, self.state, config, runtime, request.watch).run(out, evidence)
         return replace(result, notes=self.notes + result.notes)
 
     def _open_data(self, data: Any) -> Dataset:
