@@ -108,7 +108,7 @@ class Tally:
         used = int(old.owners[0]) + 1
         if used + more >= len(old.owners):
             # Pages that are never written take no memory.
-            size = max(2 * (used + more), 32 * self.layout.taps)
+            size = max(2 * (used + more), 64 * self.layout.taps)
             self._pool = PagePool(old.table, np.zeros(size, np.int64), np.zeros(size * PAGE, np.uint64))
             self._pool.owners[:used], self._pool.counts[: used * PAGE] = old.owners[:used], old.counts[: used * PAGE]
 
