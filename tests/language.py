@@ -28,25 +28,25 @@ lm (int64[batch, length] input_ids) => (REAL[batch, length, 200] logits) {
 """
 
 
-def language_model(path, head="transposed", dtype=np.float32, hidden=HIDDEN):
-    """A few channels are far louder than the rest, as in a trained model.
+def language_model(path, head="transposed", dtype=np.float32, width=WIDTH):
+    """Some channels are far louder than the rest, as in a trained model.
 
     Its `head` is the table "transposed" by an operation, a transposed "copy" of it, or has its "own" weights.
     """
     rng = np.random.default_rng(0)
     text = _TEXT.replace("REAL", "float16" if dtype == np.float16 else "float")
     model = parser.parse_model(text.replace("HEAD", "w_head = Transpose(table)" * (head == "transposed")))
-    loud = np.where(np.arange(WIDTH) % 16 == 3, 12.0, 1.0)
+    loud = rng.lognormal(0.5, 1, width)
     weights = {
-        "table": rng.normal(size=(VOCABULARY, WIDTH)) * 0.3,
+        "table": rng.normal(size=(VOCABULARY, width)) * 0.3,
         "gamma": loud,
-        "w_gate": rng.normal(size=(WIDTH, hidden)) / 25,
-        "w_up": rng.normal(size=(WIDTH, hidden)) / 25 * np.where(np.arange(hidden) % 20 == 1, 10, 1),
-        "w_down": rng.normal(size=(hidden, WIDTH)) / 60,
+        "w_gate": rng.normal(size=(width, HIDDEN)) / 25,
+        "w_up": rng.normal(size=(width, HIDDEN)) / 25 * rng.lognormal(0, 1, HIDDEN),
+        "w_down": rng.normal(size=(HIDDEN, width)) / 60,
         "last_gamma": np.sqrt(loud) / 2,
     }
     if head != "transposed":
-        weights["w_head"] = weights["table"].T if head == "copy" else rng.normal(size=(WIDTH, VOCABULARY)) * 0.3
+        weights["w_head"] = weights["table"].T if head == "copy" else rng.normal(size=(width, VOCABULARY)) * 0.3
     model.graph.initializer.extend(numpy_helper.from_array(each.astype(dtype), name) for name, each in weights.items())
     helper.set_model_props(model, {"author": "someone"})
     onnx.save(model, path)

@@ -111,7 +111,7 @@ def quantize(
         CalibError: For any bad input, if nothing can be quantized, and if the result is broken or misses its goal. A
             file that was at `out` stays as it was.
     """
-    skipped = [*([skip] if isinstance(skip, str) else skip), *([] if smooth else ["smoothing"])]
+    skipped = [*([skip] if isinstance(skip, str) else skip), *([] if smooth else ["smoothing", "channel_scaling"])]
     formats: dict[str, Any] = {"symmetric": symmetric, "method": method, "percentile": percentile}
     formats |= {"weights": weights, "block_size": block_size}
     config = configure(

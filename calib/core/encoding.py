@@ -1,7 +1,8 @@
 """How real numbers are stored as integers: real = scale * (integer - zero_point). The only code that rounds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,13 @@ def grid(dtype: str, symmetric: bool) -> Grid:
     return Grid(np.iinfo(dtype).bits, symmetric)
 
 
+class Block(NamedTuple):
+    """Each run of `size` values along `axis` has a scale of its own. The last run may be shorter."""
+
+    axis: int
+    size: int
+
+
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """The integer form of one tensor."""
@@ -31,6 +39,8 @@ class Encoding:
     """The least and the greatest integer in use, which may be fewer than the type holds."""
     dynamic: tuple[int, ...] = ()
     """Axes over which the running model finds the tensor's peak. It divides by that first, so `scale` is relative."""
+    block: Block | None = None
+    """With one, the scale has the tensor's shape, but for one value for each block along the block's axis."""
 
     @classmethod
     def of_range(cls, low: float, high: float, dtype: str, symmetric: bool = False) -> Self:
@@ -53,6 +63,12 @@ class Encoding:
         """Symmetric, with integers from -limit to limit."""
         return cls(dtype, np.asarray(scale, np.float32), np.zeros(np.shape(scale), dtype), (-limit, limit))
 
+    @classmethod
+    def of_blocks(cls, scale: Array, zero_point: Array, bits: int, block: Block, stored_as: type[np.floating]) -> Self:
+        """Unsigned integers of 4 or 8 bits, each in a byte. The scales are made exact in the type that stores them."""
+        exact = np.maximum(scale, np.finfo(stored_as).smallest_subnormal).astype(stored_as, copy=False)
+        return cls("uint8", exact.astype(np.float32, copy=False), zero_point, (0, 2**bits - 1), block=block)
+
     @property
     def axis(self) -> int | None:
         """The one axis along which the scale varies. None if there is no such axis, or if there are several."""
@@ -61,8 +77,8 @@ class Encoding:
 
     @property
     def bits(self) -> int:
-        """Of the type."""
-        return int(np.iinfo(self.dtype).bits)
+        """Of the type, as it is stored."""
+        return self.levels[1].bit_length() if self.block else int(np.iinfo(self.dtype).bits)
 
     @property
     def range(self) -> Range:
@@ -72,6 +88,8 @@ class Encoding:
 
     def quantize(self, values: Array) -> Array:
         """The nearest integers."""
+        if self.block:
+            return self._by_block(Encoding.quantize, values, self.block, self.dtype)
         # float32 has 24 bits, too few for the 32 of a bias.
         steps = np.asarray(np.divide(values, self.scale, dtype=np.float64 if self.bits > 16 else np.float32))
         np.rint(steps, out=steps)
@@ -81,6 +99,8 @@ class Encoding:
 
     def dequantize(self, integers: Array) -> Array:
         """The real numbers that integers stand for."""
+        if self.block:
+            return self._by_block(Encoding.dequantize, integers, self.block, "float32")
         values = integers.astype(np.float32)
         if self.zero_point.any():
             values = values - self.zero_point.astype(np.float32)
@@ -92,7 +112,20 @@ class Encoding:
 
     def as_json(self) -> dict[str, Any]:
         """A description. The scales of a weight's channels are many, and are left to the model's file."""
+        if self.block:
+            sizes = {"axis": self.block.axis, "block": self.block.size, "scales": self.scale.size}
+            return {"type": f"uint{self.bits}", **sizes, "levels": list(self.levels)}
         if self.scale.size > 1:
             return {"type": self.dtype, "axis": self.axis, "scales": self.scale.size, "levels": list(self.levels)}
         numbers = {"scale": self.scale.item(), "zero_point": self.zero_point.item(), "range": list(self.range)}
         return {"type": self.dtype, **numbers, "dynamic": bool(self.dynamic)}
+
+    def _by_block(self, convert: Callable[["Encoding", Array], Array], values: Array, block: Block, to: str) -> Array:
+        result = np.empty_like(values, to)
+        source, target, scales, zero_points = (
+            each.swapaxes(0, block.axis) for each in (values, result, self.scale, self.zero_point)
+        )
+        for at, (scale, zero_point) in enumerate(zip(scales, zero_points, strict=True)):
+            rows = slice(at * block.size, (at + 1) * block.size)
+            target[rows] = convert(Encoding(self.dtype, scale, zero_point, self.levels), source[rows])
+        return result

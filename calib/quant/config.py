@@ -14,7 +14,8 @@ from calib.quant.targets.target import Target
 
 FORMS = (*ACTIVATION_TYPES, "dynamic", "float")
 """What an activation can be told to be."""
-OPTIONAL = ("smoothing", "range_search", "dynamic_scaling", "precision", "bias_correction", "gptq")
+OPTIONAL: tuple[str, ...] = ("smoothing", "range_search", "dynamic_scaling", "precision", "bias_correction", "gptq")
+OPTIONAL += ("channel_scaling", "scale_search", "tying")
 """The passes that can be skipped."""
 BLOCK_SIZE = 32
 
@@ -53,7 +54,11 @@ class Config:
         """The first that can say all this."""
         if any(form in ("int16", "uint16") for form in (self.dtype, *self.overrides.values())):
             return 21
-        return 7 if self.activations == "float" and self.target.folds_casts and not self.overrides else 13
+        return (
+            7
+            if self.activations == "float" and not self.block_size and self.target.folds_casts and not self.overrides
+            else 13
+        )
 
     def as_json(self) -> dict[str, Any]:
         """For the model's metadata."""

@@ -65,7 +65,7 @@ class Job:
         self.runtime, self.watch = runtime, watch
         self.judge = Judge(index, state.carry)
         watch(Status("Planning", 0, None))
-        self.prepared = prepare(index, recorded, state, config.opset)
+        self.prepared = prepare(index, recorded, state, config.opset, widen=not config.block_size)
         feeds = probe.feeds(
             [spec for spec in signature.inputs(index) if spec.required and spec.name not in state.fixed]
         )
@@ -143,7 +143,7 @@ class Job:
             "calib.settings": json.dumps(self.config.as_json()),
             "calib.data_options": self.dump.datasets[0].options if self.dump.datasets else "{}",
         }
-        return save.save(graph, path, metadata)
+        return save.save(graph, path, metadata, blocks=bool(self.config.block_size))
 
     def _check_loads(self, path: Path) -> None:
         plan = self.plan

@@ -4,7 +4,19 @@ from collections.abc import Callable
 
 from calib.quant.config import OPTIONAL, Config
 from calib.quant.graph import layers
-from calib.quant.passes import dynamic_scaling, placement, precision, ranges, rounding, selection, smoothing
+from calib.quant.passes import (
+    blocks,
+    channel_scaling,
+    dynamic_scaling,
+    language,
+    placement,
+    precision,
+    ranges,
+    rounding,
+    selection,
+    smoothing,
+    tying,
+)
 from calib.quant.plan import LayerPlan, Pins, QuantPlan
 from calib.quant.prepare.prepared import Prepared
 from calib.quant.sensitivity.gains import Gains
@@ -13,6 +25,9 @@ __all__ = ["OPTIONAL", "PASSES", "amended", "draft", "make"]
 
 PASSES: list[tuple[str, Callable[[QuantPlan], None]]] = [
     ("selection", selection.run),
+    ("blocks", blocks.run),
+    ("channel_scaling", channel_scaling.run),
+    ("dynamic_scaling", language.run),
     ("dynamic_scaling", dynamic_scaling.run),
     ("placement", placement.run),
     ("range_limits", ranges.limit),
@@ -26,9 +41,11 @@ PASSES: list[tuple[str, Callable[[QuantPlan], None]]] = [
 def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
     """The best plan that the dump alone can give."""
     plan = draft(prepared, gains, config, Pins())
-    if "precision" not in config.skip and (pins := precision.choose(plan)):
+    if "precision" not in config.skip and (pins := blocks.kept_out(plan, precision.choose(plan))):
         # What now stays in float needs no smoothing, and may make integers too slow for its neighbours.
         plan = draft(prepared, gains, config, pins)
+    if "tying" not in config.skip:
+        tying.run(plan)
     rounding.run(plan)
     return plan
 
@@ -53,9 +70,13 @@ def amended(plan: QuantPlan, pins: Pins) -> QuantPlan:
     plan.pins |= pins
     for name in [name for name in plan.encodings if (pin := plan.pin(name)) and pin in pins.tensors.values()]:
         del plan.encodings[name]
-    for position, layer in enumerate(plan.layers):
-        if position in pins.weights:
-            plan.update(layer, mode="float", reason=pins.weights[position], weights=None, bias_shift=None)
+    pinned = {layer: pins.weights[position] for position, layer in enumerate(plan.layers) if position in pins.weights}
+    for sharing in layers.by_weight(pinned):
+        if plan.layers[sharing[0]].block_bits == 4:
+            rounding.widen(plan, sharing)
+            continue
+        for layer in sharing:
+            plan.update(layer, mode="float", reason=pinned[layer], weights=None, bias_shift=None, block_bits=0)
     placement.run(plan)
     ranges.run(plan)
     return plan

@@ -34,7 +34,7 @@ class Pins:
     tensors: dict[str, Pin] = field(default_factory=dict)
     """By the name of the recorded tensor."""
     weights: dict[int, str] = field(default_factory=dict)
-    """Why a layer's weights stay in float, by its position among the layers."""
+    """Why a layer's weights stay in float, by its position among the layers. Those that have 4 bits get 8."""
 
     def __or__(self, other: "Pins") -> "Pins":
         return Pins(self.tensors | other.tensors, self.weights | other.weights)
@@ -49,6 +49,8 @@ class RoundedWeights(NamedTuple):
     encoding: Encoding
     integers: Constant
     method: str = "nearest"
+    transpose_of: "RoundedWeights | None" = None
+    """For a head that is tied to a table, the table's. Only those are stored."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,15 @@ class LayerPlan:
     reason: str = ""
     """Why it is not "integer", as the end of a sentence."""
     weight_harm: float = 0.0
-    """That of rounding its weights to 8 bits."""
+    """That of rounding its weights to 8 bits, or to 4 once they are."""
     smoothed: bool = False
     weights: RoundedWeights | None = None
     bias_shift: Floats | None = None
     """To add to its bias, against the mean error of its rounded weights."""
+    block_bits: int = 0
+    """4 or 8 if its weights are rounded in blocks. Its mode is then "weight-only", since its input has no Q/DQ pair."""
+    tied_to: Layer | None = None
+    """For a table, the head whose weights it shares."""
 
 
 class Edge(NamedTuple):
@@ -139,6 +145,10 @@ class QuantPlan:
     def encoding(self, name: str) -> Encoding:
         """Of a tensor that has an edge."""
         return self.encodings[self.edges[name].grid]
+
+    def rounds_own_input(self, layer: Layer) -> bool:
+        """Whether a layer's kernel rounds each block of its input to 8 bits as it runs."""
+        return bool(self.layers[layer].block_bits) and layer.kind == "product" and self.form(layer.input) != "float"
 
     def past_activation(self, name: str) -> str:
         """The result of the activation function that a rounding of this tensor absorbs, or else the tensor."""

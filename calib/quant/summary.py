@@ -95,6 +95,11 @@ class Quantization:
         return self._by_reason("float")
 
     @property
+    def in_8_bits(self) -> list[str]:
+        """The layers whose weights have 8 bits."""
+        return [each.name for each in self.decisions if (each.weight_encoding or {}).get("type", "").endswith("8")]
+
+    @property
     def smoothed(self) -> list[str]:
         """The layers whose input's channels were evened out."""
         return [each.name for each in self.decisions if each.smoothed]
@@ -115,11 +120,14 @@ class Quantization:
         lines = [f"Wrote {' and '.join(map(str, self.files))} ({sizes}) for {self.target}: {self.formats}."]
         work = f"; {self.share_in_8_bits:.1%} of the multiply-adds have 8-bit inputs" * (self.share_in_8_bits > 0)
         smoothed = f"; smoothed {len(self.smoothed):,}" * bool(self.smoothed)
+        bits = "integers" if self.settings["block_size"] else "8 bits"
         count = _counted(len(self.layers), "layer")
         lines.append(f"Quantized {count}, with {self.share:.1%} of all layers' weights{work}{smoothed}.")
         lines += [
-            f"Stored in 8 bits but computed in float, {why}: {_listed(n)}." for why, n in self.weight_only.items()
+            f"Stored in {bits} but computed in float, {why}: {_listed(n)}." for why, n in self.weight_only.items()
         ]
+        if self.settings["block_size"] and (wide := self.in_8_bits):
+            lines.append(f"With 8-bit weights: {_listed(wide)}.")
         lines += [f"Left in float, {why}: {_listed(names)}." for why, names in self.floats.items()]
         if dynamic := [each.source for each in self.tensors if each.encoding and each.encoding["dynamic"]]:
             lines.append(f"Scaled at run time: {_listed(dynamic)}.")
@@ -189,16 +197,20 @@ def layer_decisions(plan: QuantPlan) -> list[LayerDecision]:
         edge = plan.edges[layer.input] if decided.mode == "integer" else None
         rounded = decided.weights and decided.weights.encoding.as_json() | {"method": decided.weights.method}
         input_harm = plan.harms[edge.grid] / len(plan.edges[edge.grid].readers) if edge else 0.0
+        source = plan.encodings[edge.grid].as_json() if edge else None
+        if own := plan.rounds_own_input(layer):
+            source = {"type": "int8", "block": plan.config.block_size, "dynamic": True}
+        lookup = decided.block_bits and layer.kind == "table"
         found.append(
             LayerDecision(
                 name=layer.name,
                 operator=layer.node.operator,
-                mode=decided.mode,
-                reason=decided.reason,
-                weights=0 if layer.weight_name in counted else layer.weight.size,
+                mode="integer" if own else decided.mode,
+                reason="" if own else "since it is a table" if lookup else decided.reason,
+                weights=0 if layer.weight_name in counted or decided.tied_to else layer.weight.size,
                 work=plan.work(layer),
                 input=layer.input,
-                input_encoding=plan.encodings[edge.grid].as_json() if edge else None,
+                input_encoding=source,
                 weight_encoding=rounded,
                 smoothed=decided.smoothed,
                 bias_corrected=decided.bias_shift is not None,
@@ -224,6 +236,10 @@ def tensor_decisions(plan: QuantPlan) -> list[TensorDecision]:
 
 def formats(plan: QuantPlan) -> str:
     """The number formats in use, in words."""
+    if plan.config.block_size:
+        rounded = "activations in 8 bits, scaled at run time"
+        activations = rounded if any(map(plan.rounds_own_input, plan.layers)) else "float activations"
+        return f"4-bit weights in blocks of {plan.config.block_size}, {activations}"
     types = " and ".join(sorted({plan.encoding(name).dtype for name in plan.edges}, key=len)) or "float"
     limits = {each.weights.encoding.levels[1] for each in plan.layers.values() if each.weights}
     reduced = ", in 7 bits so that sums cannot saturate" * (min(limits) < 127)

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from calib.core.encoding import Array, Encoding
 from calib.exec.graph.nodes import Graph, Node
+from calib.quant.emit.matmul_nbits import BlockEmitter
 from calib.quant.graph.constant import Constant, along
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.model import ModelGraph
@@ -20,12 +21,14 @@ _QUIETEST = 1e-20
 def emit(plan: QuantPlan) -> ModelGraph:
     """The quantized model. The plan is left as it was."""
     graph, twins = plan.graph.copy()
-    emitter = _Emitter(plan, graph)
-    layers = {replace(layer, graph=graph, node=twins[layer.node]): decided for layer, decided in plan.layers.items()}
-    for layer, decided in layers.items():
+    emitter, blocks = _Emitter(plan, graph), BlockEmitter(graph)
+    for planned, decided in plan.layers.items():
+        layer = replace(planned, graph=graph, node=twins[planned.node])
         if decided.bias_shift is not None:
             layer.add_bias(decided.bias_shift)
-        if decided.weights:
+        if decided.weights and decided.block_bits:
+            blocks.layer(layer, decided.weights, plan.rounds_own_input(planned))
+        elif decided.weights:
             emitter.layer(layer, decided, decided.weights)
     for name, edge in plan.edges.items():
         emitter.activation(name, plan.encoding(name), [twins[reader] for reader in edge.readers])
@@ -80,6 +83,12 @@ class _Emitter:
     def _constant(self, name: str, owner: object, role: str, values: Array | Constant) -> str:
         return self._once((owner, role), lambda: self.graph.add_constant(f"{name}_{role}", values))
 
+    def _integers(self, name: str, weights: RoundedWeights) -> str:
+        if not weights.transpose_of:
+            return self._constant(name, weights, "quantized", weights.integers)
+        graph, table = self.graph, self._integers(name, weights.transpose_of)
+        return self._once((weights, "tied"), lambda: graph.compute("Transpose", [table], name, graph.main, perm=[1, 0]))
+
     def _parameters(self, name: str, encoding: Encoding) -> list[str]:
         shape = (-1,) if encoding.scale.size > 1 else ()
         values = {"scale": encoding.scale, "zero_point": encoding.zero_point}
@@ -87,7 +96,7 @@ class _Emitter:
 
     def _dequantized(self, name: str, weights: RoundedWeights, home: Graph) -> str:
         inputs = [
-            self._constant(name, weights, "quantized", weights.integers),
+            self._integers(name, weights),
             *self._parameters(name, weights.encoding),
         ]
         axis = {} if weights.encoding.axis is None else {"axis": weights.encoding.axis}
@@ -97,7 +106,7 @@ class _Emitter:
 
     def _cast(self, name: str, weights: RoundedWeights) -> str:
         """ONNX Runtime works this out once, when it loads the model, but would run a DequantizeLinear on every call."""
-        graph, integers = self.graph, self._constant(name, weights, "quantized", weights.integers)
+        graph, integers = self.graph, self._integers(name, weights)
 
         def make() -> str:
             levels = graph.compute("Cast", [integers], f"{name}_levels", graph.main, to=TensorProto.FLOAT)
@@ -111,7 +120,7 @@ class _Emitter:
         graph, node, name = self.graph, layer.node, layer.weight_name
         every = self._constant(name, weights, "scales", weights.encoding.scale)
         scales = graph.compute("Gather", [every, layer.input], f"{layer.output}_scales", graph.home(node))
-        graph.set_input(node, 0, self._constant(name, weights, "quantized", weights.integers))
+        graph.set_input(node, 0, self._integers(name, weights))
         graph.follow(graph.follow(node, "rows", "Cast", to=TensorProto.FLOAT), "levels", "Mul", [scales])
 
     def _integer_bias(self, layer: Layer, bias: Array, scale: Array) -> None:

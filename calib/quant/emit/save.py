@@ -10,11 +10,13 @@ from calib.quant.graph.model import ModelGraph
 
 MOST_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (64 << 20)
 """Beyond this, the weights go to a file of their own, one at a time."""
+MOST_INLINE_BLOCK_BYTES = 256 << 20
+"""Likewise for 4-bit models. To write or load weights inside the model's file takes three times their size."""
 _ALIGNMENT = 1 << 16
 """At which every system can map a weight straight from its file."""
 
 
-def save(graph: ModelGraph, path: Path, metadata: Mapping[str, str]) -> list[Path]:
+def save(graph: ModelGraph, path: Path, metadata: Mapping[str, str], blocks: bool = False) -> list[Path]:
     """Give the files that were written: the model, and its weights if they lie beside it."""
     model, large = proto.skeleton(graph)
     model.producer_name = "calib"
@@ -23,7 +25,8 @@ def save(graph: ModelGraph, path: Path, metadata: Mapping[str, str]) -> list[Pat
     for tensor in tensors:
         tensor.ClearField("external_data")
     files = [path]
-    if model.ByteSize() + sum(constant.nbytes for constant in large.values()) > MOST_INLINE_BYTES:
+    most = MOST_INLINE_BLOCK_BYTES if blocks else MOST_INLINE_BYTES
+    if model.ByteSize() + sum(constant.nbytes for constant in large.values()) > most:
         files.append(path.with_name(f"{path.name}.data"))
         with files[1].open("wb") as stream:
             for tensor in tensors:

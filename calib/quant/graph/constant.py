@@ -88,8 +88,8 @@ def peaks(array: Array, axes: tuple[int, ...]) -> Array:
 
 
 def channel_vector(constant: Constant | None, channels: int, axis: int) -> Array | None:
-    """A float32 constant as one value for each channel, if it broadcasts along the negative `axis` and no other."""
-    if constant is None or constant.dtype != np.float32 or constant.size not in (1, channels):
+    """A float constant as one value for each channel, if it broadcasts along the negative `axis` and no other."""
+    if constant is None or constant.dtype not in (np.float32, np.float16) or constant.size not in (1, channels):
         return None
     if constant.size > 1 and (constant.ndim < -axis or constant.shape[axis] != channels):
         return None

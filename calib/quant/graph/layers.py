@@ -128,7 +128,7 @@ class Layer:
 
     def response(self, weight: Array, values: Floats) -> Floats:
         """What weights add to each output channel, on average, for one value at each input channel or at each tap."""
-        kernel = self.kernel(weight)
+        kernel = self.kernel(weight.astype(np.float32, copy=False))
         groups, outputs, inputs, taps = kernel.shape
         values = np.broadcast_to(values.reshape(groups, inputs, -1), (groups, inputs, taps))
         sums = kernel.reshape(groups, outputs, -1) @ values.reshape(groups, -1, 1).astype(kernel.dtype)
@@ -175,20 +175,20 @@ class Layer:
         graph, name = self.graph, f"{self.output}_bias"
         if self.node.operator in operators.BIAS_INPUT:
             bias = shift if self.bias is None else self.bias + shift
-            graph.set_input(self.node, 2, graph.add_constant(name, bias.astype(np.float32)))
+            graph.set_input(self.node, 2, graph.add_constant(name, bias.astype(self.weight.dtype)))
         elif found := self.bias_adder():
             adder, position = found
             bias = graph.constants[adder.inputs[position]].load() + shift
-            graph.set_input(adder, position, graph.add_constant(name, bias.astype(np.float32)))
+            graph.set_input(adder, position, graph.add_constant(name, bias.astype(self.weight.dtype)))
         else:
-            graph.follow(self.node, "product", "Add", [graph.add_constant(name, shift.astype(np.float32))])
+            graph.follow(self.node, "product", "Add", [graph.add_constant(name, shift.astype(self.weight.dtype))])
 
     def scale_outputs(self, factors: Floats) -> None:
         """Multiply each output channel. The layer gets weights of its own."""
         graph = self.graph
         self.replace_weight(self.weight.scaled(along(factors, self.axes.weight_output or 0, self.weight.ndim)))
         if (bias := self.bias) is not None:
-            graph.set_input(self.node, 2, graph.add_constant(self.node.inputs[2], (bias * factors).astype(np.float32)))
+            graph.set_input(self.node, 2, graph.add_constant(self.node.inputs[2], (bias * factors).astype(bias.dtype)))
 
     def replace_weight(self, weight: Constant) -> None:
         """Give this layer other weights. They keep their name unless another operation reads them too."""

@@ -19,7 +19,7 @@ from calib.quant.plan import QuantPlan
 
 _HOMOGENEOUS = {"Relu", "LeakyRelu"}
 """f(s * x) = s * f(x) for any positive s."""
-_SCALING = {"Mul", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
+_SCALING = {"Mul", *operators.LAYER_NORMS, *operators.RMS_NORMS}
 """These end by multiplying with a constant, which can take up a scale."""
 
 
@@ -58,7 +58,7 @@ class Regions:
             if producer and (sources := self._passed(producer, region)):
                 region.passing[producer] = sources
                 joined += sources
-            elif producer and self._absorbs(producer, region):
+            elif producer and producer.outputs[0] == tensor and self._absorbs(producer, region):
                 region.sources.append(producer)
             else:
                 region.entries.append(tensor)
@@ -101,9 +101,10 @@ class Regions:
             graph.constants[first.weight_name] = first.weight.scaled(first.over_inputs(scale))
         for layer in region.sinks:
             graph.reroute(layer.input, names[layer.input], [layer.node])
+        dtype = region.sinks[0].weight.dtype if region.sinks else np.float32
         seams = [(name, names[name], name, 1 / scale) for name in region.entries]
         for source, result, old, factor in (*seams, *((names[name], name, name, scale) for name in region.exits)):
-            constant = graph.add_constant(f"{result}_factor", along(factor, region.axis, -region.axis))
+            constant = graph.add_constant(f"{result}_factor", along(factor, region.axis, -region.axis).astype(dtype))
             graph.add(operation("Mul", [source, constant], result, graph.fresh(f"{result}_Mul")), homes[old])
         for old, new in names.items():
             self._derive(old, new, region, 0.0, scale)
@@ -159,9 +160,17 @@ class Regions:
             plan.profiles[new] = plan.profiles[old].by_channel(region.axis, region.count).mapped(shift, scale)
 
     def _divide_constants(self, node: Node, scale: Floats, axis: int) -> None:
-        for position, name in enumerate(node.inputs):
-            if (values := self.graph.value(name)) is not None:
-                self.graph.set_input(node, position, self.graph.add_constant(name, values / along(scale, axis, -axis)))
+        for position, name in self._applied_last(node):
+            values = self.graph.constants[name].load()
+            divided = (values / along(scale, axis, -axis)).astype(values.dtype)
+            self.graph.set_input(node, position, self.graph.add_constant(name, divided))
+
+    def _applied_last(self, node: Node) -> list[tuple[int, str]]:
+        """An operation's constants, by position, but for the bias that a Skip normalization adds beforehand."""
+        positions = range(len(node.inputs))
+        if node.operator in operators.SKIP_NORMS:
+            positions = positions[2 : 4 if node.operator in operators.LAYER_NORMS else 3]
+        return [(at, node.inputs[at]) for at in positions if node.inputs[at] in self.graph.constants]
 
     def _sinks(self, node: Node, tensor: str, region: Region) -> list[Layer]:
         """The layer at `node`, with those that share its weights, if they can all multiply the scale back."""
@@ -171,15 +180,19 @@ class Regions:
         readers = self.graph.readers(layer.weight_name)
         sharing = [self.layers[reader] for reader in readers if reader in self.layers]
         alike = len(sharing) == len(readers) and len(layers.by_weight(sharing)) == 1
-        return sharing if alike and layer.weight.dtype == np.float32 and tensor not in node.inputs[2:] else []
+        scalable = layer.weight.dtype == np.float32 or self.plan.layers[layer].block_bits
+        return sharing if alike and scalable and tensor not in node.inputs[2:] else []
 
     def _absorbs(self, node: Node, region: Region) -> bool:
         if layer := self.layers.get(node):
             alone = len(self.graph.readers(layer.weight_name)) == 1
             return alone and layer.takes_bias and (layer.output_axis, layer.outputs) == (region.axis, region.count)
-        if node.operator not in _SCALING or any(node.outputs[1:]) or len(self.graph.computed(node)) != 1:
+        skips = node.operator in operators.SKIP_NORMS
+        if node.operator not in _SCALING or len(self.graph.computed(node)) != 1 + skips:
             return False
-        constants = [name for name in node.inputs if name in self.graph.constants]
+        if any(node.outputs[1 : 3 if skips else None]):
+            return False
+        constants = [name for _, name in self._applied_last(node)]
         return bool(constants) and all(self._is_vector(name, region) for name in constants)
 
     def _is_vector(self, name: str, region: Region) -> bool:

@@ -46,7 +46,7 @@ def _pin(plan: QuantPlan, names: Sequence[str], pin: Pin) -> None:
 def _obstacle(plan: QuantPlan, layer: Layer) -> str:
     if layer.kind == "other":
         return f"since {layer.node.operator} has no Q/DQ form"
-    if layer.weight.dtype != np.float32:
+    if layer.weight.dtype != np.float32 and not (layer.weight.dtype == np.float16 and plan.config.block_size):
         return f"since the weights are {layer.weight.dtype}, which has no quantized form"
     if np.isnan(plan.layers[layer].weight_harm):
         return "since the weights hold NaN or Inf"

@@ -35,7 +35,7 @@ _OUTPUTS = 48
 def run(plan: QuantPlan) -> None:
     """Rewrite the plan's graph. Placement must be run again afterwards."""
     for sharing in layers.by_weight(plan.with_mode("weight-only")):
-        if sharing[0].kind == "table":
+        if sharing[0].kind == "table" and not plan.layers[sharing[0]].block_bits:
             _equalize_table(sharing)
     smoother = _Smoother(plan)
     for name, edge in plan.edges.items():

@@ -36,15 +36,20 @@ class Prepared:
     """The graph at the file's own opset, if operators had to be rewritten to raise that."""
 
 
-def prepare(index: Index, recorded: Mapping[str, list[Tensor]], state: State, opset: int = 0) -> Prepared:
-    """Fold, fuse, and raise the opset to at least `opset`. `recorded` has the dump's tensors by the file's names."""
+def prepare(
+    index: Index, recorded: Mapping[str, list[Tensor]], state: State, opset: int = 0, widen: bool = True
+) -> Prepared:
+    """Fold, fuse, and raise the opset to at least `opset`. `recorded` has the dump's tensors by the file's names.
+
+    `widen` makes a float16 model compute in float32.
+    """
     fixed = {name: value for name, value in state.fixed.items() if name not in state.carry.values()}
     # A recording notes the shapes of the inputs that its samples gave.
     given = next((tensors[0].dump.shapes for tensors in recorded.values()), {})
     supplied = (given.keys() - fixed.keys()) | set(state.carry.values())
     graph, notes = ModelGraph.of(index), []
     _settle_inputs(graph, fixed, supplied)
-    if any(constant.dtype == np.float16 for constant in graph.constants.values()):
+    if widen and any(constant.dtype == np.float16 for constant in graph.constants.values()):
         float16.widen(graph)
         notes.append("What was float16 and is not quantized is now float32; inputs and outputs keep their types.")
     unfuse.unfuse(graph)

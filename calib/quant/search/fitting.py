@@ -1,34 +1,45 @@
 """Fit a plan's weights and biases to samples."""
 
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from functools import reduce
+from operator import add
 
 from calib.quant.graph import layers
-from calib.quant.plan import QuantPlan
+from calib.quant.graph.layers import Layer
+from calib.quant.passes import tying
+from calib.quant.plan import QuantPlan, RoundedWeights
 from calib.quant.search import hessians
 from calib.quant.search.samples import KeptSample
 from calib.quant.search.trial import Bench
 from calib.quant.weights import gptq
+from calib.quant.weights.storage import WeightStore
 
 
 def fitted(plan: QuantPlan, bench: Bench, samples: Sequence[KeptSample], advance: Callable[[float], None]) -> QuantPlan:
     """With GPTQ's weights, and biases that make up for the measured mean error. `advance` gets the share done."""
-    plan = plan.copy()
-    groups = layers.by_weight(plan.with_mode("integer", "weight-only"))
-    groups = [group for group in groups if all(each.regular and each.input in plan.profiles for each in group)]
+    plan, store = plan.copy(), WeightStore()
+    groups = [group for group in layers.by_weight(plan.with_mode("integer", "weight-only")) if _gains(plan, group)]
+    compensated: list[hessians.Hessian] = []
     for done, (group, sums) in enumerate(hessians.gather(plan, groups, bench, samples)):
         advance(done / len(groups))
-        first, rounded = group[0], plan.layers[group[0]].weights
-        if not rounded or not all(each.count and np.isfinite(each.means).all() for each in sums):
+        first, rounded, seen = group[0], plan.layers[group[0]].weights, [each for each in sums if each.count]
+        if not rounded or not seen or not all(each.is_finite for each in seen):
             continue
         weight = first.weight.load()
         if first.node.operator != "ConvTranspose" and "gptq" not in plan.config.skip:
-            rounded = gptq.rounded(first, weight, rounded.encoding, np.sum([each.matrix() for each in sums], axis=0))
-        restored = rounded.encoding.dequantize(rounded.integers.load())
+            if seen != compensated:  # Layers that read the same vectors follow each other.
+                compensated, compensation = seen, gptq.Compensation.of(reduce(add, (each.matrix() for each in seen)))
+            integers = gptq.integers(first, weight, rounded.encoding, compensation)
+            rounded = RoundedWeights(rounded.encoding, store.keep(integers), "gptq")
         for layer, each in zip(group, sums, strict=True):
             plan.update(layer, weights=rounded)
-            if plan.layers[layer].bias_shift is not None:
-                exact, seen = each.means
-                plan.update(layer, bias_shift=layer.response(weight, exact) - layer.response(restored, seen))
+            if plan.layers[layer].bias_shift is not None and each.count:
+                (exact, actual), restored = each.means, rounded.encoding.dequantize(rounded.integers.load())
+                plan.update(layer, bias_shift=layer.response(weight, exact) - layer.response(restored, actual))
     return plan
+
+
+def _gains(plan: QuantPlan, group: list[Layer]) -> bool:
+    """Blocks of 8 bits have too little error to repay the time, and a table has no use for its head's adjustments."""
+    usable = all(each.regular and each.input in plan.profiles for each in group)
+    return usable and plan.layers[group[0]].block_bits != 8 and not tying.is_tied(plan, group[0])

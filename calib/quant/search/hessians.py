@@ -46,6 +46,12 @@ class Hessian:
         """(2, inputs and taps): of the values as they are, and as they are once rounded."""
         return self._sums / self.count
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the vectors and their products were."""
+        self._flush()
+        return bool(np.isfinite(self._sums).all() and np.isfinite(np.einsum("bii->bi", self._products)).all())
+
     def add(self, values: Array) -> None:
         """Count one value of the recorded tensor."""
         layer, observed = self._layer, self._observed

@@ -100,6 +100,7 @@ _X86 = Target(
     RULES,
     folds_casts=True,
     dynamic=True,
+    block_sizes=(16, 32, 64, 128, 256),
     speeds=_VNNI,
     workarounds=(keep_pools_in_float, subtract_biases, spell_out_signed_pairs),
 )

@@ -1,38 +1,92 @@
 """GPTQ: pass each weight's rounding error on to those not yet rounded, as far as their inputs are correlated."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from calib.core.encoding import Array, Encoding
-from calib.quant.graph.constant import Constant
+from calib.exec.stats.compiling import compiled
 from calib.quant.graph.layers import Layer
-from calib.quant.plan import RoundedWeights
 
-_BATCH = 64
+_BATCH = 32
+"""Within so many inputs, errors are passed on one by one. Between batches, a matrix product does it."""
 
 
-def rounded(layer: Layer, weight: Array, encoding: Encoding, hessians: Array) -> RoundedWeights:
-    """The weights on `encoding`'s levels that change the layer's output least.
+class Compensation(NamedTuple):
+    """How the inputs of each part of a layer make up for each other's errors."""
 
-    `hessians` is (blocks, size, size): the inputs' covariance, within equal blocks of each group's inputs and taps.
-    """
-    kernel = layer.kernel(weight / encoding.scale)
+    order: Array
+    """(parts, size): the strongest inputs come first, since the rest can make up for those."""
+    shares: Array
+    """(parts, size, size), in that order: input j takes on shares[j, i] times the error of each input i before it."""
+
+    @classmethod
+    def of(cls, hessians: Array) -> "Compensation":
+        """From the inputs' covariance within equal parts of each group's inputs and taps, as (parts, size, size)."""
+        order = np.argsort(-np.einsum("bii->bi", hessians), axis=1, kind="stable")
+        # With H = U D U' and U unit upper triangular, shares is U'. U is Cholesky's factor of H in reverse order.
+        backwards = np.array([each[at][:, at] for each, at in zip(hessians, order[:, ::-1], strict=True)])
+        factor = np.linalg.cholesky(backwards).astype(np.float32, copy=False)
+        factor /= np.einsum("bii->bi", factor)[:, None].copy()
+        return cls(order, np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2)))
+
+
+def integers(layer: Layer, weight: Array, encoding: Encoding, compensation: Compensation) -> Array:
+    """The weights on `encoding`'s levels that change the layer's output least."""
+    (parts, size), kernel = compensation.order.shape, layer.kernel(weight)
     groups, outputs = kernel.shape[:2]
-    blocks, size = hessians.shape[:2]
-    # As (blocks, inputs, outputs), in steps, with the strongest inputs first: the rest can make up for those.
-    steps = kernel.reshape(groups, outputs, -1, size).transpose(0, 2, 3, 1).reshape(blocks, size, outputs)
-    each, order = np.arange(blocks)[:, None], np.argsort(-np.einsum("bii->bi", hessians), axis=1, kind="stable")
-    steps = steps[each, order]
-    # With H = U D U' and U unit upper triangular, input j makes up for the sum over i < j of U[i, j] * error[i].
-    backwards = order[:, ::-1]
-    factor = np.linalg.cholesky(hessians[each[..., None], backwards[:, :, None], backwards[:, None, :]])[:, ::-1, ::-1]
-    shares = np.ascontiguousarray((factor / np.einsum("bii->bi", factor)[:, None]).swapaxes(1, 2), np.float32)
-    errors, unit = np.zeros_like(steps), Encoding.of_scale(np.array(1.0), encoding.dtype, encoding.levels[1])
-    integers = np.zeros(steps.shape, encoding.dtype)
+    matrix = np.ascontiguousarray(kernel.reshape(groups, outputs, -1).swapaxes(1, 2), np.float32).reshape(-1, outputs)
+    # The scales and zero points have a row for each block of `matrix`'s rows, or else for each group.
+    scales, zero_points = (
+        np.ascontiguousarray(layer.kernel(each)[..., 0].swapaxes(1, 2), np.float32).reshape(-1, outputs)
+        for each in _for_each_output(layer, encoding)
+    )
+    rows = compensation.order + size * np.arange(parts)[:, None]
+    blocks = rows // (encoding.block.size if encoding.block else len(matrix) // groups)
+    errors, levels = np.empty((parts, size, outputs), np.float32), np.empty(matrix.shape, np.int16)
+    ends = np.array(encoding.levels, np.float32)
     for start in range(0, size, _BATCH):
-        wanted = steps[:, start : start + _BATCH] + shares[:, start : start + _BATCH, :start] @ errors[:, :start]
-        for at in range(start, min(start + _BATCH, size)):
-            owed = shares[:, at : at + 1, start:at] @ errors[:, start:at]
-            integers[:, at] = unit.quantize(wanted[:, at - start] + owed[:, 0])
-            errors[:, at] = steps[:, at] - integers[:, at]
-    restored = integers[each, np.argsort(order, axis=1)].reshape(groups, -1, size, outputs).transpose(0, 3, 1, 2)
-    return RoundedWeights(encoding, Constant.of(np.ascontiguousarray(layer.from_kernel(restored))), "gptq")
+        owed = compensation.shares[:, start : start + _BATCH, :start] @ errors[:, :start]
+        _round_batch(start, owed, compensation.shares, matrix, rows, blocks, scales, zero_points, ends, errors, levels)
+    restored = levels.astype(encoding.dtype).reshape(groups, -1, outputs).swapaxes(1, 2).reshape(kernel.shape)
+    return np.ascontiguousarray(layer.from_kernel(restored))
+
+
+def _for_each_output(layer: Layer, encoding: Encoding) -> list[Array]:
+    shape = [
+        layer.weight.shape[at] if at == layer.axes.weight_output else n for at, n in enumerate(encoding.scale.shape)
+    ]
+    return [np.broadcast_to(each, shape) for each in (encoding.scale, encoding.zero_point)]
+
+
+@compiled
+def _round_batch(
+    start: int,
+    owed: Array,
+    shares: Array,
+    matrix: Array,
+    rows: Array,
+    blocks: Array,
+    scales: Array,
+    zero_points: Array,
+    ends: Array,
+    errors: Array,
+    levels: Array,
+) -> None:
+    """Fill in `errors` and `levels` for the inputs from `start`. It rounds as `Encoding.quantize` does."""
+    low, high = ends[0], ends[1]
+    for part in range(owed.shape[0]):
+        for at in range(start, start + owed.shape[1]):
+            debt, error = owed[part, at - start], errors[part, at]
+            for before in range(start, at):
+                share, earlier = shares[part, at, before], errors[part, before]
+                for j in range(len(debt)):
+                    debt[j] += share * earlier[j]
+            weights, result = matrix[rows[part, at]], levels[rows[part, at]]
+            scale, zero_point = scales[blocks[part, at]], zero_points[blocks[part, at]]
+            for j in range(len(debt)):
+                debt[j] = min(max(np.rint((weights[j] + debt[j]) / scale[j]) + zero_point[j], low), high)
+            for j in range(len(debt)):
+                error[j] = weights[j] - (debt[j] - zero_point[j]) * scale[j]
+            for j in range(len(debt)):
+                result[j] = np.int32(debt[j])

@@ -1,11 +1,11 @@
-"""Round each weight to the nearest level, with a scale for each output channel."""
+"""Round each weight to the nearest level, with a scale for each output channel or each block."""
 
 import numpy as np
 
-from calib.core.encoding import Array, Encoding
-from calib.quant.graph.constant import Constant, along, peaks
+from calib.core.encoding import Array, Block, Encoding
+from calib.quant.graph.constant import along, peaks
 from calib.quant.graph.layers import Layer
-from calib.quant.plan import QuantPlan, RoundedWeights
+from calib.quant.plan import QuantPlan
 
 _MOST_BIAS = 2.0**30
 """In steps. A bias is stored in 32 bits, on a grid that is the product of the input's and the weights'."""
@@ -25,7 +25,8 @@ def encoding(plan: QuantPlan, sharing: list[Layer], weight: Array) -> Encoding:
     return Encoding.of_scale(scale, chosen.dtype, limit)
 
 
-def rounded(plan: QuantPlan, sharing: list[Layer], weight: Array) -> RoundedWeights:
-    """The weights of these layers."""
-    chosen = encoding(plan, sharing, weight)
-    return RoundedWeights(chosen, Constant.of(chosen.quantize(weight)))
+def block_encoding(weight: Array, block: Block) -> Encoding:
+    """8 bits about a zero point of 128. The largest weight of each block gets the last level."""
+    parts = np.split(weight, range(block.size, weight.shape[block.axis], block.size), block.axis)
+    scale = np.concatenate([peaks(part, (block.axis,)) for part in parts], block.axis, dtype=np.float32) / 127
+    return Encoding.of_blocks(scale, np.full(scale.shape, 128, np.uint8), 8, block, weight.dtype.type)

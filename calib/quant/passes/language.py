@@ -1,0 +1,41 @@
+"""What language models need: a head and a table that keep 8 bits, and activations' scales that follow the text."""
+
+from calib.quant.graph.layers import Layer
+from calib.quant.passes import dynamic_scaling
+from calib.quant.plan import Pin, Pins, QuantPlan
+
+_PADDING = 1.05
+"""A head may be padded to a round size, a little past the vocabulary."""
+_VOCABULARY, _WIDENING = 8000, 4
+"""Without a table, a head is known by having at least so many outputs, and so many times its inputs."""
+
+
+def run(plan: QuantPlan) -> None:
+    """Scale a language model's activations for each token, since ranges from prose do not hold on code."""
+    if plan.config.activations is None and plan.target.dynamic and heads(plan):
+        names = [
+            each.input for each in plan.with_mode("integer") if dynamic_scaling.applies(each) and not each.convolves
+        ]
+        sources = [
+            plan.profiles[name].observed.source for name in names if name in plan.profiles and not plan.pin(name)
+        ]
+        plan.pins |= Pins(dict.fromkeys(sources, Pin("dynamic", "since other text would leave a fixed range")))
+
+
+def heads(plan: QuantPlan) -> list[Layer]:
+    """The layers that give a score for each token of a vocabulary, and lead to no other layer."""
+    vocabularies = {layer.weight.shape[0] for layer in plan.layers if layer.kind == "table"}
+
+    def scores_tokens(layer: Layer) -> bool:
+        if any(size <= layer.outputs <= _PADDING * size for size in vocabularies):
+            return layer.outputs > layer.inputs
+        profile = plan.profiles.get(layer.output)
+        of_sequences = profile is not None and profile.observed.rank != 2
+        return of_sequences and layer.outputs >= max(_VOCABULARY, _WIDENING * layer.inputs)
+
+    found = [layer for layer in plan.layers if layer.regular and not layer.convolves and scores_tokens(layer)]
+    leading_on = {layer.input for layer in plan.layers}
+    for node in reversed(plan.graph.nodes()) if found else ():
+        if not leading_on.isdisjoint(node.outputs) and node.operator != "Shape":
+            leading_on.update(node.inputs)
+    return [layer for layer in found if layer.output not in leading_on]

@@ -1,0 +1,44 @@
+"""Hold a large model's rounded weights on disk until they are written."""
+
+import weakref
+from functools import cached_property, partial
+from tempfile import TemporaryFile
+from typing import IO
+
+import numpy as np
+
+from calib.core.encoding import Array
+from calib.core.errors import CalibError
+from calib.quant.graph.constant import Constant
+
+IN_MEMORY = 256 << 20
+"""In bytes. What comes after so many goes to a temporary file."""
+
+
+class WeightStore:
+    """Its file lasts as long as any constant that it gave."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def keep(self, array: Array) -> Constant:
+        """A constant with these values."""
+        self._bytes += array.nbytes
+        if self._bytes <= IN_MEMORY:
+            return Constant.of(array)
+        try:
+            offset = self._file.seek(0, 2)
+            np.save(self._file, array)
+        except OSError as error:
+            raise CalibError(f"cannot hold the rounded weights in a temporary file: {error}; set TMPDIR") from error
+        return Constant(array.shape, array.dtype, partial(self._read, offset))
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = TemporaryFile(prefix="calib-")  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def _read(self, offset: int) -> Array:
+        self._file.seek(offset)
+        return np.asarray(np.load(self._file))
