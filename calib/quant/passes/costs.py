@@ -15,12 +15,21 @@ def slower(plan: QuantPlan, speeds: Speeds) -> list[Layer]:
     """Among the plan's integer layers.
 
     Convolutions go together, since integer ones keep channels last and float ones in blocks, and each change of layout
-    costs about as much as a layer gains.
+    costs about as much as a layer gains. Only one that loses far more than that detour is taken out by itself.
     """
     integer = plan.with_mode("integer")
     saved = {each: MARGIN * _float_time(plan, each, speeds) - _integer_time(plan, each, speeds) for each in integer}
-    fused = [each for each in integer if each.convolves and plan.rounded_output(each.node)]
-    kept = set(fused) if sum(saved[each] for each in fused) > _conversion_time(plan, fused, speeds) else set()
+    convolutions = [each for each in plan.layers if each.convolves]
+    detours = {
+        each: 2 * (_size(plan, each.input) + _size(plan, each.output)) * speeds.conversion for each in convolutions
+    }
+    fused = [
+        n
+        for n in convolutions
+        if n in saved and plan.rounded_output(n.node) and saved[n] > -3 * detours[n] - speeds.convolution * 2
+    ]
+    lost = _conversion_time(plan, fused, speeds) + sum(detours.values()) - sum(detours[each] for each in fused)
+    kept = set(fused) if sum(saved[each] for each in fused) > lost else set()
     return [each for each in integer if (each not in kept if each.convolves else saved[each] <= 0)]
 
 
@@ -44,7 +53,10 @@ def _integer_time(plan: QuantPlan, layer: Layer, speeds: Speeds) -> float:
     time = speeds.operation + max(plan.work(layer) * product, layer.weight.size * speeds.weight_byte)
     inputs, outputs = _size(plan, layer.input), _size(plan, layer.output)
     if layer.convolves:
-        return time + outputs * speeds.conv_element
+        fetches = outputs / layer.outputs * layer.taps * (layer.taps > 1)
+        # A grouped convolution takes a general kernel, a group at a time.
+        fetches *= 1 if layer.axes.groups == 1 or _is_depthwise(layer) else 4 * layer.axes.groups
+        return time + speeds.convolution + outputs * speeds.requantization + fetches * speeds.gathering
     passes, operations = (5, 7) if plan.form(layer.input) == "dynamic" else (1, 1)
     return time + (passes * inputs + outputs) * speeds.conversion + operations * speeds.operation
 

@@ -1,7 +1,7 @@
 """For smoothing: find the tensors whose channels must be scaled together, and scale them without changing the model.
 
-A scale passes through Relu, pooling, sums and gates. It is absorbed by the weights before and after. Where nothing can absorb
-it there is a *seam*, at which a Mul is added.
+A scale passes through Relu, pooling, sums and gates. It is absorbed by the weights before and after. Where nothing can
+absorb it there is a *seam*, at which a Mul is added.
 """
 
 from dataclasses import dataclass, field

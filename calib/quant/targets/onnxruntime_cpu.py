@@ -93,7 +93,19 @@ def spell_out_signed_pairs(graph: ModelGraph, shapes: Shapes) -> None:
             add_pair(node.inputs[0], reader, [node])
 
 
-_VNNI = Speeds(0.0145, 0.0045, 0.06, 0.06, 0.03, 0.12, 0.15, 500)
+_VNNI = Speeds(
+    float_product=0.0083,
+    integer_product=0.0021,
+    float_depthwise=0.02,
+    integer_depthwise=0.023,
+    weight_byte=0.011,
+    requantization=0.06,
+    gathering=0.8,
+    convolution=3500,
+    conversion=0.12,
+    operation=1000,
+)
+"""Fitted to nine networks and thirty stacks of single layers, on one core of an AMD Zen 5."""
 _X86 = Target(
     "x86-vnni",
     "x86 with VNNI",
@@ -113,7 +125,7 @@ TARGETS = (
         name="x86",
         title="x86 without VNNI",
         weight_limit=64,
-        speeds=_VNNI._replace(float_product=0.029, integer_product=0.02),
+        speeds=_VNNI._replace(float_product=0.0166, integer_product=0.0125),
     ),
     # Arm's dot product instructions do four times the work of a float one, as VNNI does.
     replace(_X86, name="arm", title="Arm", activations="int8"),

@@ -27,8 +27,12 @@ class Speeds(NamedTuple):
     integer_depthwise: float
     weight_byte: float
     """To stream a byte of weights, which is what bounds a layer with few rows."""
-    conv_element: float
-    """For an integer convolution to requantize an output."""
+    requantization: float
+    """For an integer convolution to round one of its sums."""
+    gathering: float
+    """For an integer convolution to fetch the channels under one tap."""
+    convolution: float
+    """To start an integer convolution."""
     conversion: float
     """To quantize or dequantize a value."""
     operation: float
