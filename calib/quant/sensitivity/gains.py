@@ -32,6 +32,7 @@ _DECIDING = {
 }
 _DECIDING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 """These have no slope to go by, and yet a small error can change their answer. So their inputs count as outputs."""
+EXPOSED_DEPTH = 100
 _AVERAGED = 16
 """A mean over so many positions hides any single one."""
 _INHERITED = 3.0
@@ -170,14 +171,15 @@ def _activation(flow: Flow, node: Node) -> None:
 
 def _exposed(flow: Flow, judged: Collection[str]) -> set[str]:
     """The tensors of which a single position can decide an output, as in a detector: no later mean hides it."""
-    exposed = {*judged, *(name for body in flow.graph.graphs()[1:] for name in body.outputs)}
+    depths = dict.fromkeys((*judged, *(name for body in flow.graph.graphs()[1:] for name in body.outputs)), 0)
     for node in reversed(flow.graph.nodes()):
-        if exposed.isdisjoint(node.outputs) or node.operator in ("Shape", "Size"):
-            continue
+        known = [depths[name] for name in node.outputs if name in depths]
         pools = node.operator in operators.AVERAGE_POOLS or node.operator == "ReduceMean"
-        if not pools or flow.ratio(node.inputs[0], node.outputs[0]) < _AVERAGED:
-            exposed.update(node.inputs)
-    return exposed
+        averages = pools and flow.ratio(node.inputs[0], node.outputs[0]) >= _AVERAGED and flow.width(node.outputs[0]) > 1
+        if known and not averages and node.operator not in ("Shape", "Size"):
+            depth = min(known) + (node.operator in operators.CONVOLUTIONS)
+            depths |= {name: min(depths.get(name, depth), depth) for name in node.inputs}
+    return {name for name, depth in depths.items() if depth <= EXPOSED_DEPTH}
 
 
 def _flat_ends(flow: Flow) -> dict[str, Range]:
