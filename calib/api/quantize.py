@@ -44,6 +44,9 @@ def quantize(
     weights: str = "int8",
     block_size: int | None = None,
     activations: str | None = None,
+    shape: Mapping[str, Any] | None = None,
+    integer_io: bool = False,
+    per_tensor: bool = False,
     symmetric: bool | None = None,
     method: str | None = None,
     percentile: float | tuple[float, float] | None = None,
@@ -87,6 +90,9 @@ def quantize(
         block_size: How many 4-bit weights share a scale. The default is 32.
         activations: An integer type, to round activations wherever that is safe; "dynamic", to find their scales at run
             time; or "float". By default the target decides for each layer.
+        shape: {input: sizes} to write into the model. An NPU needs them all, and by default gets the samples'.
+        integer_io: For an NPU, make the inputs and outputs integers too.
+        per_tensor: For an NPU, give each layer's weights one scale, and not one for each channel.
         symmetric: Whether activations' ranges are centred on zero, in place of the target's choice.
         method, percentile: How ranges are chosen, as in `Stats.ranges`. By default, for the least harm to the outputs.
         include: Patterns of the only layers to quantize, by name, operator, output or weights.
@@ -114,6 +120,7 @@ def quantize(
     skipped = [*([skip] if isinstance(skip, str) else skip), *([] if smooth else ["smoothing", "channel_scaling"])]
     formats: dict[str, Any] = {"symmetric": symmetric, "method": method, "percentile": percentile}
     formats |= {"weights": weights, "block_size": block_size}
+    formats |= {"shape": shape, "integer_io": integer_io, "per_tensor": per_tensor}
     config = configure(
         target, activations, **formats, include=include, exclude=exclude, overrides=overrides, skip=skipped
     )

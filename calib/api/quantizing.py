@@ -23,6 +23,7 @@ from calib.exec.run.state import State
 from calib.exec.stats import workers as threads
 from calib.quant.config import Config
 from calib.quant.job import Evidence, Job
+from calib.quant.prepare import fixed_shapes
 from calib.quant.prepare.prepared import is_quantized
 from calib.quant.search.goal import Goal
 from calib.quant.search.progress import Status, Watcher
@@ -114,7 +115,21 @@ class OpenedModel:
             for sentence in differences:
                 warnings.warn(sentence, stacklevel=5)
         implied = folder_options(home, data, options.get("pattern")) if home else {}
-        return open_dataset(data, self.state.inputs, **implied | options)
+        # Samples are read in the shapes that the quantized model will have, as far as those are known by now.
+        config = self.request.config
+        recorded_shapes, needed_by = (
+            (stats.dump.shapes, config.target.title * config.target.all_integer) if stats else (None, "")
+        )
+        sizes = fixed_shapes.settled(
+            signature.inputs(self.index), config.shapes, recorded_shapes, needed_by, self.state.fixed
+        )
+        return open_dataset(
+            data,
+            fixed_shapes.narrowed(
+                self.state.inputs, {spec.name: sizes[spec.name] for spec in self.state.inputs if spec.name in sizes}
+            ),
+            **implied | options,
+        )
 
     def _evidence(self) -> Evidence | None:
         if not self.dataset:

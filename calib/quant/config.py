@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from calib.core import encoding
@@ -10,6 +10,8 @@ from calib.core.encoding import ACTIVATION_TYPES
 from calib.core.errors import CalibError
 from calib.core.ranges import Grid, Range, methods
 from calib.quant import targets
+from calib.quant.prepare import fixed_shapes
+from calib.quant.prepare.fixed_shapes import Sizes
 from calib.quant.targets.target import Target
 
 FORMS = (*ACTIVATION_TYPES, "dynamic", "float")
@@ -40,6 +42,16 @@ class Config:
     block_size: int | None = None
     """Of 4-bit weights. None if weights have 8 bits."""
 
+    shapes: Sizes = field(default_factory=dict)
+    integer_io: bool = False
+    per_tensor: bool = False
+    """Whether a layer's weights have one scale, and not one for each output channel."""
+
+    @property
+    def mixed(self) -> bool:
+        """Whether calib chooses between 8 and 16 bits for each tensor."""
+        return bool(self.target.wide) and self.activations is None
+
     @property
     def dtype(self) -> str:
         """Of the activations that are rounded, unless one is given its own."""
@@ -52,6 +64,8 @@ class Config:
     @property
     def opset(self) -> int:
         """The first that can say all this."""
+        if self.target.opset:
+            return self.target.opset
         if any(form in ("int16", "uint16") for form in (self.dtype, *self.overrides.values())):
             return 21
         return (
@@ -71,6 +85,8 @@ class Config:
             "symmetric": self.symmetric,
         }
         formats |= {"weights": "int4" if self.block_size else "int8", "block_size": self.block_size}
+        formats |= {"shape": {name: list(sizes) for name, sizes in self.shapes.items()}}
+        formats |= {"integer_io": self.integer_io, "per_tensor": self.per_tensor}
         layers = {"include": list(self.include), "exclude": list(self.exclude), "overrides": overrides}
         return {**formats, "method": self.method, **self.parameters, **layers, "skip": sorted(self.skip)}
 
@@ -81,6 +97,9 @@ def configure(
     *,
     weights: str = "int8",
     block_size: int | None = None,
+    shape: Mapping[str, Any] | None = None,
+    integer_io: bool = False,
+    per_tensor: bool = False,
     symmetric: bool | None = None,
     method: str | None = None,
     percentile: float | tuple[float, float] | None = None,
@@ -108,7 +127,22 @@ def configure(
             raise CalibError(f"there is no pass {name!r} to skip; choose from {', '.join(OPTIONAL)}")
     symmetric = chosen.symmetric if symmetric is None else symmetric
     config = Config(chosen, activations, symmetric, method, parameters, include, exclude, checked, frozenset(skipped))
+    config = replace(config, shapes=fixed_shapes.parse(shape), integer_io=integer_io, per_tensor=per_tensor)
+    _check_integers(config)
     return replace(config, block_size=_block_size(config, weights, block_size))
+
+
+def _check_integers(config: Config) -> None:
+    target = config.target
+    if target.all_integer and (
+        config.activations == "float" or "dynamic" in (config.activations, *config.overrides.values())
+    ):
+        raise CalibError(f"{target.title} needs fixed scales: drop that option, or choose another --target")
+    if target.all_integer and config.symmetric:
+        raise CalibError(f"{target.title} takes no symmetric activations: drop that option, or choose another --target")
+    for flag, given in (("--integer-io", config.integer_io), ("--per-tensor", config.per_tensor)):
+        if given and not target.all_integer:
+            raise CalibError(f"{flag} is for a target on which every operator runs in integers: --target qnn or npu")
 
 
 def _block_size(config: Config, weights: str, size: int | None) -> int | None:

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from calib.comparison.interface import IO_METADATA
 from calib.comparison.running import ModelPair
 from calib.comparison.scorecard import Judge
 from calib.core.dump import Dump, Tensor
@@ -22,7 +24,9 @@ from calib.exec.run.whole import WholeModel
 from calib.exec.stats import probe
 from calib.quant import pipeline, summary
 from calib.quant.config import Config
-from calib.quant.emit import guard, qdq, save
+from calib.quant.emit import guard, integer_io, qdq, save
+from calib.quant.integer import compiler
+from calib.quant.prepare import fixed_shapes
 from calib.quant.prepare.check import check_upgrade
 from calib.quant.prepare.prepared import prepare
 from calib.quant.search.goal import Goal, reach
@@ -65,10 +69,15 @@ class Job:
         self.runtime, self.watch = runtime, watch
         self.judge = Judge(index, state.carry)
         watch(Status("Planning", 0, None))
-        self.prepared = prepare(index, recorded, state, config.opset, widen=not config.block_size)
-        feeds = probe.feeds(
-            [spec for spec in signature.inputs(index) if spec.required and spec.name not in state.fixed]
+        specs, all_integer = signature.inputs(index), config.target.all_integer
+        sizes = fixed_shapes.settled(specs, config.shapes, dump.shapes, config.target.title * all_integer, state.fixed)
+        self.prepared = prepare(
+            index, recorded, state, config.opset, not config.block_size, sizes=sizes, all_integer=all_integer
         )
+        self.ports: dict[str, dict[str, Any]] = {}
+        """The encodings of the inputs and outputs that are integers."""
+        specs = fixed_shapes.narrowed(specs, sizes)
+        feeds = probe.feeds([spec for spec in specs if spec.required and spec.name not in state.fixed])
         known = {name: value for name, value in state.fixed.items() if name in self.prepared.graph.main.inputs}
         check_upgrade(self.prepared, (feed | known for feed in feeds), runtime)
         self.gains = gains.of_outputs(self.prepared, self.judge.needed)
@@ -86,6 +95,10 @@ class Job:
             files = self._write(path)
             self._check_loads(path)
         plan = self.plan
+        notes += summary.integer_notes(plan, self.ports)
+        if plan.target.compiler:
+            self.watch(Status("Compiling", 0, None))
+            notes.append(compiler.check(path, plan.target, self.runtime))
         size, original = (
             sum(f.stat().st_size for f in {f.resolve() for f in each}) for each in (files, self.index.model.files)
         )
@@ -137,12 +150,14 @@ class Job:
     def _write(self, path: Path) -> list[Path]:
         self.watch(Status("Writing", 0, None))
         graph = qdq.emit(self.plan)
+        self.ports = integer_io.strip(graph, self.plan) if self.config.integer_io else {}
         guard.guard(graph, self.prepared.decided)
         metadata = {
             "calib.version": version("onnx-calib"),
             "calib.settings": json.dumps(self.config.as_json()),
             "calib.data_options": self.dump.datasets[0].options if self.dump.datasets else "{}",
         }
+        metadata |= {IO_METADATA: json.dumps(self.ports)} if self.ports else {}
         return save.save(graph, path, metadata, blocks=bool(self.config.block_size))
 
     def _check_loads(self, path: Path) -> None:

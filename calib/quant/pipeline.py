@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from calib.quant.config import OPTIONAL, Config
 from calib.quant.graph import layers
+from calib.quant.integer import encodings, tables, widths
+from calib.quant.integer import placement as integer_placement
 from calib.quant.passes import (
     blocks,
     channel_scaling,
@@ -36,15 +38,30 @@ PASSES: list[tuple[str, Callable[[QuantPlan], None]]] = [
     ("ranges", ranges.run),
 ]
 """These decide the activations. `make` adds precision, which may run them again, and then rounds the weights."""
+ALL_INTEGER_PASSES: list[tuple[str, Callable[[QuantPlan], object]]] = [
+    ("selection", selection.run),
+    ("placement", integer_placement.run),
+    ("range_limits", ranges.limit),
+    ("smoothed_edges", integer_placement.for_smoothing),
+    ("smoothing", smoothing.run),
+    ("smoothing", tables.run),
+    ("ranges", encodings.run),
+]
+"""Likewise, for a target on which every operator runs in integers."""
 
 
 def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
     """The best plan that the dump alone can give."""
     plan = draft(prepared, gains, config, Pins())
-    if "precision" not in config.skip and (pins := blocks.kept_out(plan, precision.choose(plan))):
+    if "precision" not in config.skip and config.target.all_integer:
+        plan = amended(plan, widths.choose(plan))
+        if pins := widths.for_redraft(plan):
+            plan = draft(prepared, gains, config, pins)
+            plan = amended(plan, widths.choose(plan))
+    elif "precision" not in config.skip and (pins := blocks.kept_out(plan, precision.choose(plan))):
         # What now stays in float needs no smoothing, and may make integers too slow for its neighbours.
         plan = draft(prepared, gains, config, pins)
-    if "tying" not in config.skip:
+    if "tying" not in config.skip and not config.target.all_integer:
         tying.run(plan)
     rounding.run(plan)
     return plan
@@ -56,7 +73,7 @@ def draft(prepared: Prepared, gains: Gains, config: Config, pins: Pins, until: s
     harms = {(twins[node], side): harm for (node, side), harm in gains.weights.items()}
     start = {layer: LayerPlan("integer", weight_harm=harms[layer.node, layer.side]) for layer in layers.find(graph)}
     plan = QuantPlan(config, graph, dict(prepared.shapes), dict(gains.profiles), start, pins)
-    for name, run in PASSES:
+    for name, run in ALL_INTEGER_PASSES if config.target.all_integer else PASSES:
         if name not in config.skip:
             run(plan)
         if name == until:
@@ -68,6 +85,9 @@ def amended(plan: QuantPlan, pins: Pins) -> QuantPlan:
     """A finished plan with more pins. Its graph and its rounded weights stay, so this is quick."""
     plan = plan.copy()
     plan.pins |= pins
+    if plan.target.all_integer:
+        encodings.run(plan)
+        return plan
     for name in [name for name in plan.encodings if (pin := plan.pin(name)) and pin in pins.tensors.values()]:
         del plan.encodings[name]
     pinned = {layer: pins.weights[position] for position, layer in enumerate(plan.layers) if position in pins.weights}

@@ -35,12 +35,14 @@ class Pins:
     """By the name of the recorded tensor."""
     weights: dict[int, str] = field(default_factory=dict)
     """Why a layer's weights stay in float, by its position among the layers. Those that have 4 bits get 8."""
+    wide: dict[str, str] = field(default_factory=dict)
+    """Why a tensor or a layer's weights have 16 bits, by their names in one plan's graph, after smoothing."""
 
     def __or__(self, other: "Pins") -> "Pins":
-        return Pins(self.tensors | other.tensors, self.weights | other.weights)
+        return Pins(self.tensors | other.tensors, self.weights | other.weights, self.wide | other.wide)
 
     def __len__(self) -> int:
-        return len(self.tensors) + len(self.weights)
+        return len(self.tensors) + len(self.weights) + len(self.wide)
 
 
 class RoundedWeights(NamedTuple):
@@ -101,6 +103,12 @@ class QuantPlan:
     """For each edge's grid."""
     harms: dict[str, float] = field(default_factory=dict)
     """Likewise."""
+    conversions: dict[tuple[Node, int], Encoding] = field(default_factory=dict)
+    """For each operand, by operation and position, that is read in another encoding than it was written in."""
+    constants: dict[Node, dict[int, str]] = field(default_factory=dict)
+    """By operation and position, the type of each constant that is rounded, other than a layer's own."""
+    floats: dict[Node, str] = field(default_factory=dict)
+    """On a target that is all integer, why each operation that stays in float does."""
 
     @property
     def target(self) -> Target:
@@ -149,6 +157,18 @@ class QuantPlan:
     def rounds_own_input(self, layer: Layer) -> bool:
         """Whether a layer's kernel rounds each block of its input to 8 bits as it runs."""
         return bool(self.layers[layer].block_bits) and layer.kind == "product" and self.form(layer.input) != "float"
+
+    def operand_encoding(self, node: Node, position: int) -> Encoding:
+        """That in which an operation reads one of its inputs."""
+        return self.conversions.get((node, position)) or self.encoding(node.inputs[position])
+
+    def input_encoding(self, layer: Layer) -> Encoding:
+        """Of the input of a layer that runs in integers."""
+        return self.operand_encoding(layer.node, 0 if layer.side else 1)
+
+    def weight_bits(self, layer: Layer) -> int:
+        """8, unless its weights were widened."""
+        return 16 if layer.weight_name in self.pins.wide else 8
 
     def past_activation(self, name: str) -> str:
         """The result of the activation function that a rounding of this tensor absorbs, or else the tensor."""

@@ -1,11 +1,13 @@
 """What `calib.quantize` returns: every decision with its reason, and what was measured."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calib.comparison.scorecard import Scorecard, strict_json
+from calib.quant.graph.model import label
+from calib.quant.integer.placement import LOOKED_UP
 from calib.quant.plan import QuantPlan
 from calib.quant.search.search import Outcome
 
@@ -123,9 +125,8 @@ class Quantization:
         bits = "integers" if self.settings["block_size"] else "8 bits"
         count = _counted(len(self.layers), "layer")
         lines.append(f"Quantized {count}, with {self.share:.1%} of all layers' weights{work}{smoothed}.")
-        lines += [
-            f"Stored in {bits} but computed in float, {why}: {_listed(n)}." for why, n in self.weight_only.items()
-        ]
+        stored = {why: names for why, names in self.weight_only.items() if why != LOOKED_UP}
+        lines += [f"Stored in {bits} but computed in float, {why}: {_listed(n)}." for why, n in stored.items()]
         if self.settings["block_size"] and (wide := self.in_8_bits):
             lines.append(f"With 8-bit weights: {_listed(wide)}.")
         lines += [f"Left in float, {why}: {_listed(names)}." for why, names in self.floats.items()]
@@ -197,7 +198,7 @@ def layer_decisions(plan: QuantPlan) -> list[LayerDecision]:
         edge = plan.edges[layer.input] if decided.mode == "integer" else None
         rounded = decided.weights and decided.weights.encoding.as_json() | {"method": decided.weights.method}
         input_harm = plan.harms[edge.grid] / len(plan.edges[edge.grid].readers) if edge else 0.0
-        source = plan.encodings[edge.grid].as_json() if edge else None
+        source = plan.input_encoding(layer).as_json() if edge else None
         if own := plan.rounds_own_input(layer):
             source = {"type": "int8", "block": plan.config.block_size, "dynamic": True}
         lookup = decided.block_bits and layer.kind == "table"
@@ -227,7 +228,9 @@ def tensor_decisions(plan: QuantPlan) -> list[TensorDecision]:
     for name, edge in plan.edges.items():
         pin = plan.pin(name)
         usual = "as a layer's input" if not edge.integer_source else "so that its producer runs in integers"
-        reason = f"shared with {edge.grid}" if edge.grid != name else pin.reason if pin else usual
+        reason = (
+            f"shared with {edge.grid}" if edge.grid != name else pin.reason if pin else plan.pins.wide.get(name, usual)
+        )
         source = plan.profiles[name].observed.source if name in plan.profiles else name
         found.append(TensorDecision(name, source, plan.encoding(name).as_json(), reason, plan.harms.get(name)))
     spared = {name: pin for name, pin in plan.pins.tensors.items() if pin.form == "float"}
@@ -243,8 +246,28 @@ def formats(plan: QuantPlan) -> str:
     types = " and ".join(sorted({plan.encoding(name).dtype for name in plan.edges}, key=len)) or "float"
     limits = {each.weights.encoding.levels[1] for each in plan.layers.values() if each.weights}
     reduced = ", in 7 bits so that sums cannot saturate" * (min(limits) < 127)
+    weights = "int8" + " and int16" * any(plan.weight_bits(layer) == 16 for layer in plan.layers)
+    unit = "tensor" if plan.config.per_tensor else "channel"
     symmetric = "symmetric " * (plan.config.symmetric and bool(plan.edges))
-    return f"{symmetric}{types} activations, int8 weights per channel{reduced}"
+    return f"{symmetric}{types} activations, {weights} weights per {unit}{reduced}"
+
+
+def integer_notes(plan: QuantPlan, ports: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """On a target that is all integer: how the widths are mixed, what stays in float, and the integer `ports`."""
+    if not plan.target.all_integer:
+        return []
+    notes, layers = [], {layer.node for layer in plan.layers}
+    if wide := sum(each.bits == 16 for each in plan.encodings.values()):
+        conversions = _counted(len(set(plan.conversions.values())), "conversion")
+        notes.append(f"{wide:,} of {len(plan.encodings):,} tensors have 16 bits, with {conversions}.")
+    floats = _by_reason(
+        (why, f"{node.operator} {label(node)}") for node, why in plan.floats.items() if node not in layers
+    )
+    notes += [f"These operations stay in float, {why}: {_listed(names)}." for why, names in floats.items()]
+    notes += ["Every operation runs in integers."] * (not plan.floats)
+    for name, port in ports.items():
+        notes.append(f"{name} is {port['type']}, with scale {port['scale']:.9g} and zero point {port['zero_point']}.")
+    return notes
 
 
 def refusal(plan: QuantPlan) -> str:

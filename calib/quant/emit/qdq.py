@@ -8,11 +8,12 @@ from onnx import TensorProto
 
 from calib.core.encoding import Array, Encoding
 from calib.exec.graph.nodes import Graph, Node
+from calib.quant.emit import integer_graph
 from calib.quant.emit.matmul_nbits import BlockEmitter
 from calib.quant.graph.constant import Constant, along
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.model import ModelGraph
-from calib.quant.plan import LayerPlan, QuantPlan, RoundedWeights
+from calib.quant.plan import QuantPlan, RoundedWeights
 
 _QUIETEST = 1e-20
 """The least peak that a tensor is divided by, so that zeros stay zeros."""
@@ -21,7 +22,7 @@ _QUIETEST = 1e-20
 def emit(plan: QuantPlan) -> ModelGraph:
     """The quantized model. The plan is left as it was."""
     graph, twins = plan.graph.copy()
-    emitter, blocks = _Emitter(plan, graph), BlockEmitter(graph)
+    emitter, blocks = Emitter(plan, graph), BlockEmitter(graph)
     for planned, decided in plan.layers.items():
         layer = replace(planned, graph=graph, node=twins[planned.node])
         if decided.bias_shift is not None:
@@ -29,16 +30,19 @@ def emit(plan: QuantPlan) -> ModelGraph:
         if decided.weights and decided.block_bits:
             blocks.layer(layer, decided.weights, plan.rounds_own_input(planned))
         elif decided.weights:
-            emitter.layer(layer, decided, decided.weights)
-    for name, edge in plan.edges.items():
-        emitter.activation(name, plan.encoding(name), [twins[reader] for reader in edge.readers])
+            emitter.layer(layer, plan.input_encoding(planned) if decided.mode == "integer" else None, decided.weights)
+    if plan.target.all_integer:
+        integer_graph.write(emitter, twins)
+    else:
+        for name, edge in plan.edges.items():
+            emitter.activation(name, plan.encoding(name), [twins[reader] for reader in edge.readers])
     for workaround in plan.target.workarounds:
         workaround(graph, plan.shapes)
     graph.prune()
     return graph
 
 
-class _Emitter:
+class Emitter:
     """Each graph gets its own Q/DQ nodes, since a runtime fuses them only with a neighbour in the same graph."""
 
     def __init__(self, plan: QuantPlan, graph: ModelGraph) -> None:
@@ -47,7 +51,7 @@ class _Emitter:
 
     def activation(self, name: str, encoding: Encoding, readers: list[Node]) -> None:
         graph = self.graph
-        parameters = self._parameters(name, encoding)
+        parameters = self.parameters(name, encoding)
         for home in dict.fromkeys(map(graph.home, readers)):
             source = name
             if encoding.dynamic:
@@ -56,9 +60,8 @@ class _Emitter:
             rounded = graph.compute("DequantizeLinear", [integers, *parameters], f"{name}_dequantized", home)
             graph.reroute(name, rounded, [reader for reader in readers if graph.home(reader) is home])
 
-    def layer(self, layer: Layer, decided: LayerPlan, weights: RoundedWeights) -> None:
+    def layer(self, layer: Layer, source: Encoding | None, weights: RoundedWeights) -> None:
         graph, target = self.graph, self.plan.target
-        source = self.plan.encoding(layer.input) if decided.mode == "integer" else None
         if source and source.dynamic:
             self._restore_peak(layer, source)
         elif source and (bias := layer.bias) is not None and target.integer_bias:
@@ -69,7 +72,7 @@ class _Emitter:
             self._look_up(layer, weights)
         elif has_kernel or (one_axis and not target.folds_casts):
             graph.set_input(
-                layer.node, layer.side, self._dequantized(layer.weight_name, weights, graph.home(layer.node))
+                layer.node, layer.side, self.dequantized(layer.weight_name, weights, graph.home(layer.node))
             )
         else:
             graph.set_input(layer.node, layer.side, self._cast(layer.weight_name, weights))
@@ -89,15 +92,17 @@ class _Emitter:
         graph, table = self.graph, self._integers(name, weights.transpose_of)
         return self._once((weights, "tied"), lambda: graph.compute("Transpose", [table], name, graph.main, perm=[1, 0]))
 
-    def _parameters(self, name: str, encoding: Encoding) -> list[str]:
+    def parameters(self, name: str, encoding: Encoding) -> list[str]:
+        """The names of an encoding's scale and zero point."""
         shape = (-1,) if encoding.scale.size > 1 else ()
         values = {"scale": encoding.scale, "zero_point": encoding.zero_point}
         return [self._constant(name, encoding, role, array.reshape(shape)) for role, array in values.items()]
 
-    def _dequantized(self, name: str, weights: RoundedWeights, home: Graph) -> str:
+    def dequantized(self, name: str, weights: RoundedWeights, home: Graph) -> str:
+        """The name of a constant's real values, as a DequantizeLinear gives them."""
         inputs = [
             self._integers(name, weights),
-            *self._parameters(name, weights.encoding),
+            *self.parameters(name, weights.encoding),
         ]
         axis = {} if weights.encoding.axis is None else {"axis": weights.encoding.axis}
         return self._once(
@@ -127,7 +132,7 @@ class _Emitter:
         encoding = Encoding.of_scale(scale, "int32", 2**31 - 1)
         rounded = RoundedWeights(encoding, Constant.of(encoding.quantize(bias)))
         self.graph.set_input(
-            layer.node, 2, self._dequantized(layer.node.inputs[2], rounded, self.graph.home(layer.node))
+            layer.node, 2, self.dequantized(layer.node.inputs[2], rounded, self.graph.home(layer.node))
         )
 
     def _peak(self, name: str, encoding: Encoding, home: Graph) -> str:

@@ -1,5 +1,6 @@
 """A model's operations with use lists, so that each edit takes constant time."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -94,6 +95,12 @@ class ModelGraph:
         """The inputs of an operation that are not constants."""
         return [name for name in node.inputs if name and name not in self.constants]
 
+    def bounds(self, function: Node) -> tuple[float, float]:
+        """Where a Relu, or a Clip whose other inputs are constants, cuts its input off."""
+        low, high = (self.value(name) for name in (*function.inputs[1:], "", "")[:2])
+        least = 0.0 if function.operator == "Relu" else -math.inf
+        return least if low is None else float(low.item()), math.inf if high is None else float(high.item())
+
     # Edits
 
     def fresh(self, name: str) -> str:
@@ -162,11 +169,11 @@ class ModelGraph:
         for node in readers:
             self.set_inputs(node, [new if name == old else name for name in node.inputs])
 
-    def set_output(self, node: Node, name: str) -> None:
-        """Rename an operation's first output. Those who read the old name still read that."""
-        if self._producers.get(node.outputs[0]) is node:
-            del self._producers[node.outputs[0]]
-        node.outputs[0], self._producers[name] = name, node
+    def set_output(self, node: Node, name: str, position: int = 0) -> None:
+        """Rename an operation's output. Those who read the old name still read that."""
+        if self._producers.get(node.outputs[position]) is node:
+            del self._producers[node.outputs[position]]
+        node.outputs[position], self._producers[name] = name, node
         self._sorted = False
 
     def prune(self) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calib.quant.graph import layers
+from calib.quant.integer import widths
 from calib.quant.passes import dynamic_scaling, ranges
 from calib.quant.plan import Pin, Pins, QuantPlan
 
@@ -52,6 +53,8 @@ def urgency(plan: QuantPlan) -> float:
 
 def reliefs(plan: QuantPlan, reason: str = SENSITIVE) -> list[Relief]:
     """Every relief, those that remove the most noise for their cost first. What the user asked for stays."""
+    if plan.target.all_integer:
+        return [Relief(*each) for each in widths.ranked(plan, reason)]
     total = sum(map(plan.work, plan.layers)) or 1.0
     shares = {layer: plan.work(layer) / total for layer in plan.with_mode("integer")}
     found = [*_of_activations(plan, shares, reason), *_of_weights(plan, shares, reason)]
@@ -63,7 +66,8 @@ def joined(chosen: list[Relief]) -> Pins:
     pins = sorted(
         (pair for relief in chosen for pair in relief.pins.tensors.items()), key=lambda p: p[1].form == "float"
     )
-    return Pins(dict(pins), {position: why for relief in chosen for position, why in relief.pins.weights.items()})
+    weights = {position: why for relief in chosen for position, why in relief.pins.weights.items()}
+    return Pins(dict(pins), weights, {name: why for relief in chosen for name, why in relief.pins.wide.items()})
 
 
 def _of_activations(plan: QuantPlan, shares: dict[layers.Layer, float], reason: str) -> list[Relief]:

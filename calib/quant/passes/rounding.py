@@ -20,7 +20,8 @@ def run(plan: QuantPlan) -> None:
     """For every layer that is not in float."""
     store, groups = WeightStore(), layers.by_weight(plan.with_mode("integer", "weight-only"))
     for sharing in groups:
-        if not plan.layers[sharing[0]].tied_to:
+        # On an NPU, a table has its integers already, since it shares its encoding with its output.
+        if not plan.layers[sharing[0]].tied_to and not plan.layers[sharing[0]].weights:
             _round(plan, sharing, store)
     for lookups in groups:
         if head := plan.layers[lookups[0]].tied_to:

@@ -15,7 +15,8 @@ from calib.quant.graph.constant import Constant
 from calib.quant.graph.model import ModelGraph
 from calib.quant.graph.observed import Observed, observe
 from calib.quant.graph.proto import Shapes
-from calib.quant.prepare import float16, fold, fuse, unfuse, upgrade
+from calib.quant.prepare import fixed_shapes, float16, fold, fuse, patterns, unfuse, upgrade
+from calib.quant.prepare.fixed_shapes import Sizes
 
 _QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
 _QUANTIZED |= {"com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.MatMulNBits"}
@@ -37,11 +38,19 @@ class Prepared:
 
 
 def prepare(
-    index: Index, recorded: Mapping[str, list[Tensor]], state: State, opset: int = 0, widen: bool = True
+    index: Index,
+    recorded: Mapping[str, list[Tensor]],
+    state: State,
+    opset: int = 0,
+    widen: bool = True,
+    *,
+    sizes: Sizes | None = None,
+    all_integer: bool = False,
 ) -> Prepared:
     """Fold, fuse, and raise the opset to at least `opset`. `recorded` has the dump's tensors by the file's names.
 
-    `widen` makes a float16 model compute in float32.
+    `widen` makes a float16 model compute in float32. The inputs get the shapes in `sizes`. With `all_integer`,
+    spelled-out functions become single operations too.
     """
     fixed = {name: value for name, value in state.fixed.items() if name not in state.carry.values()}
     # A recording notes the shapes of the inputs that its samples gave.
@@ -49,6 +58,7 @@ def prepare(
     supplied = (given.keys() - fixed.keys()) | set(state.carry.values())
     graph, notes = ModelGraph.of(index), []
     _settle_inputs(graph, fixed, supplied)
+    fixed_shapes.declare(graph, sizes or {})
     if widen and any(constant.dtype == np.float16 for constant in graph.constants.values()):
         float16.widen(graph)
         notes.append("What was float16 and is not quantized is now float32; inputs and outputs keep their types.")
@@ -62,7 +72,13 @@ def prepare(
         original = graph.copy()[0]
         if upgrade.upgrade(graph, opset, shapes):
             before, shapes = original, proto.shapes(graph)
+    if sizes:
+        shapes = fixed_shapes.fold_shapes(graph)
     fuse.fuse(graph, shapes)
+    if all_integer:
+        patterns.fuse(graph, shapes)
+        fuse.fuse(graph, shapes)
+        patterns.drop_nan_checks(graph, observe(graph, shapes, index, recorded))
     return Prepared(graph, shapes, observe(graph, shapes, index, recorded), notes, decided, before)
 
 

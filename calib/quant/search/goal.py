@@ -48,11 +48,13 @@ def reach(plan: QuantPlan, goal: Goal, trials: Sequence[Trial], watch: Watcher) 
     flag = "--min-sqnr" if goal.min_sqnr is not None else "--max-drop"
     ranked = precision.reliefs(plan, f"to reach {flag}" if goal.asked else "to repair the model")
     # To leave every weight in float would meet any goal, and quantize nothing.
-    del ranked[max(at for at, each in enumerate(ranked) if each.pins.weights)]
+    if floats := [at for at, each in enumerate(ranked) if each.pins.weights]:
+        del ranked[floats[-1]]
     attempts = _Attempts(plan, goal, trials, watch, 2 + _NEEDLES * (len(ranked).bit_length() + 1))
     if not attempts.meets(ranked, strictly=False):
         asked = f"{flag} cannot be reached" if goal.asked else "the quantized model is broken, and cannot be repaired"
-        raise CalibError(f"{asked}, even with the weights of only one layer rounded. {attempts.missed}")
+        most = "even with the weights of only one layer rounded" if floats else "in the integers that are allowed"
+        raise CalibError(f"{asked}, {most}. {attempts.missed}")
     attempts.strictly = not goal.asked and attempts.meets(ranked, strictly=True)
     needed: list[Relief] = []
     for _ in range(_NEEDLES):

@@ -32,8 +32,8 @@ class Hessian:
 
     def __init__(self, plan: QuantPlan, layer: Layer, rows: int) -> None:
         self._layer, self._observed, self._rows = layer, plan.profiles[layer.input].observed, rows
-        integer = plan.layers[layer].mode == "integer" and not plan.encoding(layer.input).dynamic
-        self._encoding: Encoding | None = plan.encoding(layer.input) if integer else None
+        integer = plan.layers[layer].mode == "integer" and not plan.input_encoding(layer).dynamic
+        self._encoding: Encoding | None = plan.input_encoding(layer) if integer else None
         self._blocks, self._size = _blocks(layer)
         self.count, self._sums = 0, np.zeros((2, self._blocks * self._size))
         self._products = np.zeros((self._blocks, self._size, self._size), np.float32)

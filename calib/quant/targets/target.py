@@ -12,8 +12,15 @@ from calib.quant.graph.proto import Shapes
 class OperatorRule(NamedTuple):
     """How an operator's output is encoded when the operator runs in integers."""
 
-    output: Literal["float", "own", "shared"]
-    """It stays in float, has a range of its own, or has its input's encoding."""
+    output: Literal["float", "own", "shared", "fixed", "exact"]
+    """It stays in float, has a range of its own, has its input's encoding, has the range `span`, or is no real number,
+    as a comparison's is not."""
+    operands: Mapping[int, str] = {}
+    """By position, those that do not simply have the operation's type. A constant may have a type of its own, be a
+    "bias" in int32, or be a "parameter" that stays as it is. A tensor may have to be "signed" at 16 bits."""
+    span: tuple[float, float] = (0.0, 0.0)
+    wide: bool = True
+    """Whether it can run in 16 bits."""
 
 
 class Speeds(NamedTuple):
@@ -69,6 +76,14 @@ class Target:
     """Whether a layer still runs in integers when its input's scale is found at run time."""
     block_sizes: tuple[int, ...] = ()
     """Those in which it takes weights as MatMulNBits, if it does."""
+    all_integer: bool = False
+    """Whether every operator runs in integers, on fixed shapes, as on an NPU: see `calib.quant.integer`."""
+    wide: str = ""
+    """The 16-bit type that such a target can give some of its tensors, if it has one."""
+    opset: int = 0
+    """The least at which its rules hold."""
+    compiler: str = ""
+    """The provider that can check a model for it, and the extra that installs that."""
     speeds: Speeds | None = None
     """None if integers are always taken to be faster."""
     workarounds: tuple[Workaround, ...] = ()

@@ -7,20 +7,25 @@ from calib.quant.graph.constant import along, peaks
 from calib.quant.graph.layers import Layer
 from calib.quant.plan import QuantPlan
 
-_MOST_BIAS = 2.0**30
+MOST_BIAS = 2.0**30
 """In steps. A bias is stored in 32 bits, on a grid that is the product of the input's and the weights'."""
 
 
 def encoding(plan: QuantPlan, sharing: list[Layer], weight: Array) -> Encoding:
     """For layers that share these weights. The largest of each channel gets the last level."""
     integer = [layer for layer in sharing if plan.layers[layer].mode == "integer"]
-    inputs = [plan.encoding(layer.input) for layer in integer]
+    inputs = [plan.input_encoding(layer) for layer in integer]
     limit = plan.target.weight_limit if any(each.bits == 8 for each in inputs) else 127
-    chosen = Encoding.of_peaks(peaks(weight, sharing[0].summed_axes), limit)
+    limit = 32767 if plan.weight_bits(sharing[0]) == 16 else limit
+    # An NPU takes scales by channel only for the plain kinds of layer.
+    whole = plan.config.per_tensor or (plan.target.all_integer and not (sharing[0].regular and sharing[0].side))
+    chosen = Encoding.of_peaks(peaks(weight, tuple(range(weight.ndim)) if whole else sharing[0].summed_axes), limit)
     scale = chosen.scale
     for layer, source in zip(integer, inputs, strict=True):
         if (bias := layer.bias) is not None and plan.target.integer_bias and not source.dynamic:
-            least = np.abs(bias) / (source.scale * _MOST_BIAS)
+            # The input may yet be widened, and the weights are not rounded anew for that.
+            finest = source.scale / (257 if plan.config.mixed and source.bits == 8 else 1)
+            least = np.abs(bias).max(None if whole else (), keepdims=True) / (finest * MOST_BIAS)
             scale = np.maximum(scale, along(least, layer.axes.weight_output or 0, weight.ndim))
     return Encoding.of_scale(scale, chosen.dtype, limit)
 

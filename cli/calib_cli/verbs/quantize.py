@@ -15,7 +15,10 @@ from calib_cli.run_options import runtime_options, state_options
 
 def _formats(
     target: Annotated[
-        str, typer.Option(metavar="NAME", help="cpu (this one), x86-vnni, x86 (without VNNI), arm or tensorrt.")
+        str,
+        typer.Option(
+            metavar="NAME", help="cpu (this one), x86-vnni, x86 (no VNNI), arm, tensorrt, openvino, qnn or npu."
+        ),
     ] = "cpu",
     weights: Annotated[
         str, typer.Option(metavar="TYPE", help="int8, or int4 in blocks, as language models are shipped.")
@@ -40,6 +43,26 @@ def _formats(
     formats: dict[str, Any] = {"target": target, "activations": activations, "symmetric": symmetric or None}
     formats |= {"weights": weights, "block_size": block_size}
     return {**formats, "method": method, "percentile": percentile}
+
+
+def _npus(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT=1,3,224,224", help="Fix an input's shape. Repeatable. [default: for an NPU, the samples']"
+        ),
+    ] = None,
+    integer_io: Annotated[
+        bool, typer.Option("--integer-io", help="Make an NPU's inputs and outputs integers.")
+    ] = False,
+    per_tensor: Annotated[
+        bool, typer.Option("--per-tensor", help="For an NPU, one scale for a layer's weights.")
+    ] = False,
+) -> dict[str, Any]:
+    shapes = {name: sizes for name, _, sizes in (text.rpartition("=") for text in shape or ())}
+    if "" in shapes:
+        raise typer.BadParameter(f"{shapes['']!r} is not of the form INPUT=1,3,224,224", param_hint="--shape")
+    return {"shape": shapes, "integer_io": integer_io, "per_tensor": per_tensor}
 
 
 def _choices(
@@ -86,7 +109,7 @@ def _goals(
     return {"data": data, "search": search, "min_sqnr": min_sqnr, "max_drop": max_drop}
 
 
-@including(_goals, _formats, _choices, state_options, runtime_options, data_options)
+@including(_goals, _formats, _npus, _choices, state_options, runtime_options, data_options)
 def quantize(
     model: Annotated[Path, typer.Argument(help="The float model, or an onnxruntime-genai or Optimum folder.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The model to write, or the folder.")],

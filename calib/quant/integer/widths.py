@@ -1,0 +1,151 @@
+"""Mixed precision: rank the tensors and weights by how much 16 bits would gain, for what they cost.
+
+A tensor is widened by widening the operations that write and read it. Its neighbours then cost less, since they share
+those operations, so wide tensors gather in runs with few conversions between them.
+"""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from calib.quant.graph import layers
+from calib.quant.integer import encodings
+from calib.quant.integer.operations import Operation, analyze
+from calib.quant.plan import Pin, Pins, QuantPlan
+from calib.quant.sensitivity.flow import WHITE
+
+ALL_LAYERS = 30.0
+"""The dB that would be worth running every layer in 16 bits."""
+ALL_OTHERS = 3.0
+"""Likewise for every operation without weights, and for converting every tensor once."""
+ALL_WEIGHTS = 30.0
+"""Likewise for storing every weight in 16 bits."""
+POOR, GOOD = 24.0, 36.0
+"""Predicted dB. Under the first, each dB counts `URGENCY` times. Over the second, more is worth nothing."""
+URGENCY = 3.0
+_FREE = 1e-6
+
+
+class Widening(NamedTuple):
+    """16 bits for one tensor, or for one layer's weights."""
+
+    pins: Pins
+    harm: float
+    """The predicted noise that it removes."""
+    cost: float
+    """The dB that it must gain to be worth it."""
+
+
+def choose(plan: QuantPlan) -> Pins:
+    """As many of the best widenings as are worth their cost."""
+    best = ranked(plan, "as the most sensitive")
+    costs = np.cumsum([0.0, *(each.cost for each in best)])
+    left = np.cumsum([0.0, *(each.harm for each in reversed(best))])[::-1]
+    decibels = -10 * np.log10(left.clip(1e-30))
+    worth = decibels.clip(max=GOOD) - (URGENCY - 1) * (POOR - decibels).clip(0)
+    return Pins(wide={name: why for each in best[: np.argmax(worth - costs)] for name, why in each.pins.wide.items()})
+
+
+def ranked(plan: QuantPlan, reason: str) -> list[Widening]:
+    """Best first. Each one's cost is what it adds to those before it."""
+    return _Ranking(plan).ranked(reason) if plan.config.mixed or plan.config.dtype == plan.target.wide else []
+
+
+def for_redraft(plan: QuantPlan) -> Pins:
+    """Pin the recorded tensors that are wide on both sides of smoothing's seams, which they then do not need."""
+    narrow = {
+        plan.profiles[n].observed.source for n in plan.encodings if n in plan.profiles and n not in plan.pins.wide
+    }
+    sources = {plan.profiles[n].observed.source: why for n, why in plan.pins.wide.items() if n in plan.profiles}
+    return Pins({source: Pin(plan.target.wide, why) for source, why in sources.items() if source not in narrow})
+
+
+class _Ranking:
+    def __init__(self, plan: QuantPlan) -> None:
+        self.plan, self.found = plan, analyze(plan)
+        found, roundings = self.found, self.found.roundings
+        self.wide = encodings.wide_operations(plan, found)
+        sizes = {name: plan.profiles[name].observed.size if name in plan.profiles else 0.0 for name in roundings}
+        total = sum(sizes.values()) or 1.0
+        self.conversion_costs = {name: ALL_OTHERS * size / total for name, size in sizes.items()}
+        self.all_work = sum(map(plan.work, plan.layers)) or 1.0
+        self.all_weights = sum({layer.weight_name: layer.weight.size for layer in plan.layers}.values()) or 1
+        self.touching = {name: list(filter(None, (source, *readers))) for name, (source, readers) in roundings.items()}
+        """For each tensor, the operations that must be wide for it to be so."""
+        self.tensors = {
+            operation: {found.grids[name] for name in (*operation.inputs.values(), *operation.outputs)}
+            for operation in found.operations
+        }
+
+    def ranked(self, reason: str) -> list[Widening]:
+        plan = self.plan
+        # For each tensor or weights that could be widened: the harm that it would save, its operations, its own cost.
+        options = {
+            name: (plan.harms[name] + self._constants_harm(name), operations, 0.0)
+            for name, operations in self.touching.items()
+            if not self.wide.issuperset(operations)
+        }
+        by_layer = {operation.layer: operation for operation in self.found.operations}
+        for sharing in layers.by_weight(plan.with_mode("integer")):
+            if plan.weight_bits(sharing[0]) == 8:
+                harm = sum(plan.layers[each].weight_harm for each in sharing)
+                size = ALL_WEIGHTS * (sharing[0].weight.size / self.all_weights + 0.1 / len(plan.layers))
+                options[sharing[0].weight_name] = harm, [by_layer[each] for each in sharing], size
+        options = {n: each for n, each in options.items() if not any(encodings.is_held(plan, op) for op in each[1])}
+        users: dict[Operation, list[str]] = {}
+        for name, (_, operations, _) in options.items():
+            for operation in operations:
+                users.setdefault(operation, []).append(name)
+
+        queue, latest, order, found = list[tuple[float, int, str, float]](), dict[str, int](), count(), list[Widening]()
+
+        def offer(names: Iterable[str]) -> None:
+            for name in filter(options.__contains__, names):
+                harm, operations, own = options[name]
+                cost, latest[name] = max(own + self._cost(operations), _FREE), next(order)
+                heapq.heappush(queue, (-harm / cost, latest[name], name, cost))
+
+        offer(options)
+        while queue:
+            _, version, name, cost = heapq.heappop(queue)
+            if version == latest[name]:
+                harm, operations, _ = options.pop(name)
+                found.append(Widening(Pins(wide={name: reason}), harm, cost))
+                added = [each for each in operations if each not in self.wide]
+                self.wide.update(added)
+                near = (each for op in added for tensor in sorted(self.tensors[op]) for each in self.touching[tensor])
+                offer(dict.fromkeys(name for each in near for name in users.get(each, ())))
+        return found
+
+    def _cost(self, operations: Sequence[Operation]) -> float:
+        """Of widening these operations too, with the conversions that this adds or saves."""
+        added = [each for each in dict.fromkeys(operations) if each not in self.wide]
+        cost = sum(map(self._own_cost, added))
+        for name in sorted({name for each in added for name in self.tensors[each]}):
+            before = {each in self.wide for each in self.touching[name]}
+            after = {each in self.wide or each in added for each in self.touching[name]}
+            cost += (len(after) - len(before)) * self.conversion_costs[name]
+        return cost
+
+    def _own_cost(self, operation: Operation) -> float:
+        layer, cost = operation.layer, max(self.conversion_costs[name] for name in self.tensors[operation])
+        if layer and layer.kind == "table":
+            return cost + ALL_WEIGHTS * layer.weight.size / self.all_weights
+        return cost + (ALL_LAYERS * self.plan.work(layer) / self.all_work if layer else 0.0)
+
+    def _constants_harm(self, name: str) -> float:
+        """Of rounding the constants of the operation that gives a tensor, which has them at its own width."""
+        plan, source = self.plan, self.found.roundings[name].source
+        if not source or source in self.wide or source.node.operator not in ("Mul", "Div") or name not in plan.profiles:
+            return 0.0
+        profile, harm = plan.profiles[name], 0.0
+        for constant in source.constants.values():
+            values = np.nan_to_num(plan.graph.constants[constant].load()).ravel().astype(np.float64)
+            # A small factor has the same step as the largest, and so a large relative error.
+            relative = (np.square(np.ptp(np.append(values, 0)) / 255) / 12 / (np.square(values) + 1e-300)).clip(max=1)
+            shares = relative if len(values) == len(profile.channels) else relative.mean()
+            harm += float((profile.gain[WHITE] * profile.channels.power * shares).sum()) * (len(values) > 1)
+        return harm
