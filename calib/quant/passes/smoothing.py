@@ -24,9 +24,11 @@ WORTH_FOLDING, WORTH_A_SEAM = 0.9, 0.7
 """The share of the harm that may remain, for a change that is free and for one that adds operations."""
 FAINT = 0.005
 """A seam must also remove this share of the harm that rounding all the weights does."""
-SLACK = 0.05
+WEIGHT_CAUTION = 3.0
+"""The weights' harm counts so many times. Their errors repeat in every sample, and add up more than is predicted."""
+SLACK = 0.02
 """No channel is scaled up past the point where it does this share of an average one's harm: it may wake on new data."""
-HEADROOM_VALUES = 3e5
+HEADROOM_VALUES = 1e5
 """A channel needs about one tail of headroom when so many of its values were recorded, and more with fewer."""
 _OUTPUTS = 48
 """A layer's outputs are stood for by this many that matter most, and as many of the rest."""
@@ -150,7 +152,7 @@ class _Smoother:
         if plain <= self.faint * (1 if seams else 0.1):
             return False
         weights = [_WeightHarm(plan, layer) for layer in region.sinks if plan.layers[layer].mode != "float"]
-        plain += sum(plan.layers[each.layer].weight_harm for each in weights)
+        plain += WEIGHT_CAUTION * sum(plan.layers[each.layer].weight_harm for each in weights)
         home = self.regions.shifter(region) if region.sinks else None
         best = min(self._scalings(region, rounded, weights, home is not None), key=lambda each: each.price)
         if not best.price < (min(plain * WORTH_A_SEAM, plain - self.faint) if seams else plain * WORTH_FOLDING):
@@ -184,7 +186,7 @@ class _Smoother:
                     continue
                 scale = sizes**strength / shares ** ((1 - strength) * balanced)
                 scale /= np.exp(np.log(scale).mean())
-                harm = self._activation_harm(rounded, shift, scale) + sum(each(shift, scale) for each in weights)
+                harm = self._activation_harm(rounded, shift, scale) + WEIGHT_CAUTION * sum(each(shift, scale) for each in weights)
                 found.append(_Scaling(harm / worth, shift, scale))
         return found
 

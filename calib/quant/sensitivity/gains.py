@@ -32,7 +32,8 @@ _DECIDING = {
 }
 _DECIDING |= {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 """These have no slope to go by, and yet a small error can change their answer. So their inputs count as outputs."""
-EXPOSED_DEPTH = 100
+EXPOSED_DEPTH = 3
+"""A value that passes more convolutions than this on its way to an output is mixed with many others."""
 _AVERAGED = 16
 """A mean over so many positions hides any single one."""
 _INHERITED = 3.0

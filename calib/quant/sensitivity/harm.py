@@ -26,7 +26,7 @@ CLUSTER = 10.0
 """A clipped value has neighbours that are clipped the same way. Together they harm so many times as much."""
 FLAT_SHARE = 0.005
 """The share of a rounding error that is coherent even so, as in the plain parts of a picture."""
-SLOW_SHARE = 0.1
+SLOW_SHARE = 0.5
 """The share of a channel's variance that differs between samples and hardly within one."""
 UNCORRECTED = 0.1
 """The share of the weights' error on the mean input that outlasts bias correction."""

@@ -20,7 +20,7 @@ Rule = Callable[[Flow, Node, str, Gain], None]
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 _BESIDE_SOFTMAX = {*operators.MOVED_INPUTS, "Add", "Sub", "Mul", "Div", "Cast", "Dropout", "Max", "Tanh"}
 _NEAR = 8
-_LOUD = 2.0
+_LOUD = 10.0
 """A channel that is huge in a few rows is divided by far more there than the others are. So its gain through a
 normalization is at most this many times its own ratio of variances."""
 _TINY = 1e-30
@@ -283,7 +283,7 @@ def _weighted(flow: Flow, layer: Layer, gain: Gain) -> None:
     if known and layer.convolves and layer.output in flow.observed:
         independent = gain[WHITE] @ known.variance
         recorded = after[WHITE] @ flow.observed[layer.output].channels.variance
-        gain *= np.clip(recorded / independent if independent else 1.0, 1e-2, 1e2) ** LIKENESS
+        gain *= np.clip(recorded / independent if independent else 1.0, 1, 100) ** LIKENESS
     flow.add(layer.input, gain if known else spread(gain, 1))
 
 
