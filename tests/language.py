@@ -28,7 +28,7 @@ lm (int64[batch, length] input_ids) => (REAL[batch, length, 200] logits) {
 """
 
 
-def language_model(path, head="transposed", dtype=np.float32, width=WIDTH):
+def language_model(path, head="transposed", dtype=np.float32, width=WIDTH, hidden=HIDDEN):
     """Some channels are far louder than the rest, as in a trained model.
 
     Its `head` is the table "transposed" by an operation, a transposed "copy" of it, or has its "own" weights.
@@ -40,9 +40,9 @@ def language_model(path, head="transposed", dtype=np.float32, width=WIDTH):
     weights = {
         "table": rng.normal(size=(VOCABULARY, width)) * 0.3,
         "gamma": loud,
-        "w_gate": rng.normal(size=(width, HIDDEN)) / 25,
-        "w_up": rng.normal(size=(width, HIDDEN)) / 25 * rng.lognormal(0, 1, HIDDEN),
-        "w_down": rng.normal(size=(HIDDEN, width)) / 60,
+        "w_gate": rng.normal(size=(width, hidden)) / 25,
+        "w_up": rng.normal(size=(width, hidden)) / 25 * rng.lognormal(0, 1, hidden),
+        "w_down": rng.normal(size=(hidden, width)) / 60,
         "last_gamma": np.sqrt(loud) / 2,
     }
     if head != "transposed":

@@ -9,7 +9,7 @@ from onnx import numpy_helper, parser
 
 import calib
 from calib.quant.emit import save
-from calib.quant.weights import storage
+from calib.quant.graph import storage
 
 TEST = windows(8, seed=1)
 
@@ -149,7 +149,7 @@ def test_a_large_models_weights_wait_on_disk_and_go_beside_it(tmp_path, recorded
 
 
 def test_a_language_models_activations_are_scaled_at_run_time(tmp_path):
-    model = language_model(tmp_path / "float.onnx", width=192)
+    model = language_model(tmp_path / "float.onnx", width=192, hidden=2048)
     result = calib.quantize(model, calib.record(model, windows(8)), tmp_path / "q.onnx", target="x86-vnni")
     rounded = [each.encoding for each in result.tensors if each.encoding]
     assert rounded

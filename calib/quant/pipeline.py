@@ -53,12 +53,14 @@ ALL_INTEGER_PASSES: list[tuple[str, Callable[[QuantPlan], object]]] = [
 def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
     """The best plan that the dump alone can give."""
     plan = draft(prepared, gains, config, Pins())
-    if "precision" not in config.skip and config.target.all_integer:
+    # A language model's predicted harm is too unsure to trade its size and speed on, and its scales follow the text.
+    spares = "precision" not in config.skip and not language.is_dynamic(plan)
+    if spares and config.target.all_integer:
         plan = amended(plan, widths.choose(plan))
         if pins := widths.for_redraft(plan):
             plan = draft(prepared, gains, config, pins)
             plan = amended(plan, widths.choose(plan))
-    elif "precision" not in config.skip and (pins := blocks.kept_out(plan, precision.choose(plan))):
+    elif spares and (pins := blocks.kept_out(plan, precision.choose(plan))):
         # What now stays in float needs no smoothing, and may make integers too slow for its neighbours.
         plan = draft(prepared, gains, config, pins)
     if "tying" not in config.skip and not config.target.all_integer:

@@ -24,6 +24,8 @@ WEIGHTED = CONVOLUTIONS | MATMULS | GEMMS | {"com.microsoft.Attention"}
 BIAS_INPUT = dict.fromkeys(WEIGHTED - MATMULS, 2)
 """The position of the optional bias."""
 
+ROTARY = _names("RotaryEmbedding", "RotaryEmbedding GroupQueryAttention")
+"""Their constant matrices are sines and cosines, and no weights."""
 RECURRENT = _names("LSTM GRU RNN")
 
 RESHAPING = _names("Reshape Flatten Squeeze Unsqueeze")

@@ -218,6 +218,8 @@ def of(graph: ModelGraph, node: Node) -> list[Layer]:
     if node.operator == "Gather" and 0 in floats and not node.attribute("axis"):
         if floats[0].ndim == 2 and min(floats[0].shape) >= LEAST_TABLE_SIDE:
             return [Layer(graph, node, 0, "table", LayerAxes(-1, -1, 1, 0))]
+    elif node.operator in operators.ROTARY:
+        return []
     elif node.operator in operators.WEIGHTED or node.operator == "Einsum" or "." in node.operator:
         matrices = [side for side, constant in floats.items() if sum(size > 1 for size in constant.shape) > 1]
         return [Layer(graph, node, side, "other", LayerAxes(-1, None, 0, None)) for side in matrices]

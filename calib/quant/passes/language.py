@@ -1,5 +1,6 @@
 """What language models need: a head and a table that keep 8 bits, and activations' scales that follow the text."""
 
+from calib.core.encoding import ACTIVATION_TYPES
 from calib.quant.graph.layers import Layer
 from calib.quant.passes import dynamic_scaling
 from calib.quant.plan import Pin, Pins, QuantPlan
@@ -12,7 +13,7 @@ _VOCABULARY, _WIDENING = 8000, 4
 
 def run(plan: QuantPlan) -> None:
     """Scale a language model's activations for each token, since ranges from prose do not hold on code."""
-    if plan.config.activations is None and plan.target.dynamic and heads(plan):
+    if plan.config.activations is None and is_dynamic(plan):
         names = [
             each.input for each in plan.with_mode("integer") if dynamic_scaling.applies(each) and not each.convolves
         ]
@@ -20,6 +21,13 @@ def run(plan: QuantPlan) -> None:
             plan.profiles[name].observed.source for name in names if name in plan.profiles and not plan.pin(name)
         ]
         plan.pins |= Pins(dict.fromkeys(sources, Pin("dynamic", "since other text would leave a fixed range")))
+
+
+def is_dynamic(plan: QuantPlan) -> bool:
+    """Whether it is a language model whose activations have no fixed ranges."""
+    config = plan.config
+    allowed = plan.target.dynamic and "dynamic_scaling" not in config.skip
+    return allowed and config.activations not in ACTIVATION_TYPES and bool(heads(plan))
 
 
 def heads(plan: QuantPlan) -> list[Layer]:

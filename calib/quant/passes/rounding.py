@@ -7,10 +7,10 @@ import numpy as np
 from calib.core.encoding import Array, Block, Encoding
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
+from calib.quant.graph.storage import ArrayStore
 from calib.quant.passes import bias_correction, channel_scaling
 from calib.quant.plan import QuantPlan, RoundedWeights
 from calib.quant.weights import nearest, scale_search
-from calib.quant.weights.storage import WeightStore
 
 _FOUR_BITS_WORSE = (255 / 15) ** 2
 """How many times as much noise a block has at 4 bits as at 8."""
@@ -18,7 +18,7 @@ _FOUR_BITS_WORSE = (255 / 15) ** 2
 
 def run(plan: QuantPlan) -> None:
     """For every layer that is not in float."""
-    store, groups = WeightStore(), layers.by_weight(plan.with_mode("integer", "weight-only"))
+    store, groups = ArrayStore(), layers.by_weight(plan.with_mode("integer", "weight-only"))
     for sharing in groups:
         # On an NPU, a table has its integers already, since it shares its encoding with its output.
         if not plan.layers[sharing[0]].tied_to and not plan.layers[sharing[0]].weights:
@@ -32,10 +32,10 @@ def widen(plan: QuantPlan, sharing: list[Layer]) -> None:
     """Give 8 bits to layers that had 4."""
     for layer in sharing:
         plan.update(layer, block_bits=8, weight_harm=plan.layers[layer].weight_harm / _FOUR_BITS_WORSE)
-    _round(plan, sharing, WeightStore())
+    _round(plan, sharing, ArrayStore())
 
 
-def _round(plan: QuantPlan, sharing: list[Layer], store: WeightStore) -> None:
+def _round(plan: QuantPlan, sharing: list[Layer], store: ArrayStore) -> None:
     first, bits = sharing[0], plan.layers[sharing[0]].block_bits
     weight, method, worse = first.weight.load(), "nearest", 1.0
     block = Block(first.axes.weight_input, plan.config.block_size or 0)

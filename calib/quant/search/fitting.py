@@ -6,21 +6,21 @@ from operator import add
 
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
+from calib.quant.graph.storage import ArrayStore
 from calib.quant.passes import tying
 from calib.quant.plan import QuantPlan, RoundedWeights
-from calib.quant.search import hessians
+from calib.quant.search import gathering, hessians
 from calib.quant.search.samples import KeptSample
 from calib.quant.search.trial import Bench
 from calib.quant.weights import gptq
-from calib.quant.weights.storage import WeightStore
 
 
 def fitted(plan: QuantPlan, bench: Bench, samples: Sequence[KeptSample], advance: Callable[[float], None]) -> QuantPlan:
     """With GPTQ's weights, and biases that make up for the measured mean error. `advance` gets the share done."""
-    plan, store = plan.copy(), WeightStore()
+    plan, store = plan.copy(), ArrayStore()
     groups = [group for group in layers.by_weight(plan.with_mode("integer", "weight-only")) if _gains(plan, group)]
     compensated: list[hessians.Hessian] = []
-    for done, (group, sums) in enumerate(hessians.gather(plan, groups, bench, samples)):
+    for done, (group, sums) in enumerate(gathering.gather(plan, groups, bench, samples)):
         advance(done / len(groups))
         first, rounded, seen = group[0], plan.layers[group[0]].weights, [each for each in sums if each.count]
         if not rounded or not seen or not all(each.is_finite for each in seen):

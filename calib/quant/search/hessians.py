@@ -1,21 +1,13 @@
-"""Gather, from the float model's run, the mean and the covariance of the vectors that meet each layer's weights."""
+"""The mean and the covariance of the vectors that meet each layer's weights."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from calib.core.encoding import Array, Encoding
-from calib.core.keys import Key
-from calib.core.wiring import Wiring
-from calib.exec.run.executor import Executor, Settings
-from calib.quant.graph.constant import along
 from calib.quant.graph.layers import Layer
 from calib.quant.plan import QuantPlan
-from calib.quant.search.samples import KeptSample
-from calib.quant.search.trial import Bench
 
 ROWS = 8192
 """About this many of a layer's input vectors are drawn from all the samples."""
@@ -31,7 +23,7 @@ class Hessian:
     """Sums over the vectors that meet one layer's weights."""
 
     def __init__(self, plan: QuantPlan, layer: Layer, rows: int) -> None:
-        self._layer, self._observed, self._rows = layer, plan.profiles[layer.input].observed, rows
+        self._layer, self._rows = layer, rows
         integer = plan.layers[layer].mode == "integer" and not plan.input_encoding(layer).dynamic
         self._encoding: Encoding | None = plan.input_encoding(layer) if integer else None
         self._blocks, self._size = _blocks(layer)
@@ -53,13 +45,8 @@ class Hessian:
         return bool(np.isfinite(self._sums).all() and np.isfinite(np.einsum("bii->bi", self._products)).all())
 
     def add(self, values: Array) -> None:
-        """Count one value of the recorded tensor."""
-        layer, observed = self._layer, self._observed
-        if observed.is_mapped:
-            shift, scale = (
-                along(np.atleast_1d(v), layer.input_axis, -layer.input_axis) for v in (observed.shift, observed.scale)
-            )
-            values = (values - shift) / scale
+        """Count one value of the layer's input."""
+        layer = self._layer
         rows = _vectors(layer, values, self._rows, self._rng).astype(np.float32, copy=False)
         if not len(rows):
             return
@@ -96,58 +83,10 @@ class Hessian:
             self._waiting = []
 
 
-def gather(
-    plan: QuantPlan, groups: Sequence[list[Layer]], bench: Bench, samples: Sequence[KeptSample]
-) -> Iterator[tuple[list[Layer], list[Hessian]]]:
-    """Each group of layers with their sums. The model is run again whenever those would outgrow the memory."""
-    batch: list[list[Layer]] = []
-    size = 0
-    for position, group in enumerate(groups, 1):
-        batch.append(group)
-        size += sum(4 * blocks * width * (width + _WAITING) for blocks, width in map(_blocks, group))
-        if size > bench.memory // 4 or position == len(groups):
-            yield from _gather(plan, batch, bench, samples)
-            batch, size = [], 0
-
-
-def _gather(
-    plan: QuantPlan, groups: Sequence[list[Layer]], bench: Bench, samples: Sequence[KeptSample]
-) -> Iterator[tuple[list[Layer], list[Hessian]]]:
-    entries = {entry.value: entry for entry in reversed(bench.index.entries) if not entry.skipped}
-    hook, shared, sums = _Hook(), dict[tuple[object, ...], Hessian](), {}
-    for layer in (layer for group in groups for layer in group):
-        # The query, key and value of an attention read the same vectors.
-        view = (layer.input, layer.input_axis, layer.has_free_bias, plan.layers[layer].mode, layer.convolves and layer)
-        if view not in shared:
-            shared[view] = Hessian(plan, layer, -(-ROWS // len(samples)))
-            entry = entries[plan.profiles[layer.input].observed.source]
-            hook.names.add(entry.name)
-            hook.sums.setdefault(entry.key, []).append(shared[view])
-        sums[layer] = shared[view]
-    state, runtime = bench.state, bench.runtime
-    settings = Settings(True, bench.memory // 4, None, runtime.custom_ops, state.carry, state.fixed)
-    executor = Executor(Wiring([bench.index.model.path]), replace(settings, only=hook.names), [hook]).suited(1)
-    for _ in executor.run_all(each.feed for each in samples):
-        pass
-    del hook, shared, executor
-    for group in groups:
-        yield group, [sums.pop(layer) for layer in group]
-
-
-class _Hook:
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-        self.sums: dict[Key, list[Hessian]] = {}
-
-    def begin_sample(self, index: int) -> None:
-        pass
-
-    def tensor(self, key: Key, name: str, array: Array) -> None:
-        for each in self.sums.get(key, ()):
-            each.add(array)
-
-    def end_sample(self, index: int) -> None:
-        pass
+def memory_of(layer: Layer) -> int:
+    """The bytes that a layer's `Hessian` takes."""
+    blocks, size = _blocks(layer)
+    return 4 * blocks * size * (size + _WAITING)
 
 
 def _blocks(layer: Layer) -> tuple[int, int]:

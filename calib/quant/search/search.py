@@ -88,7 +88,7 @@ class Search:
     def _other_ranges(self) -> None:
         """The prediction that smoothing and ranges rest on can be wrong, so the plain ways get a try."""
         config = self._plan.config
-        smoothed = any(each.smoothed for each in self._plan.layers.values())
+        smoothed = any(each.smoothed and not each.block_bits for each in self._plan.layers.values())
         changes = {"no smoothing": "smoothing"} if smoothed else {}
         changes |= {"minmax ranges": "range_search"} if self._plan.edges and not config.method else {}
         for done, (change, skipped) in enumerate(changes.items()):
@@ -106,7 +106,7 @@ class Search:
 
     def _spare(self) -> None:
         plan, count = self._plan, 0
-        ranked = [] if "precision" in plan.config.skip else precision.reliefs(plan)
+        ranked = [] if "precision" in plan.config.skip or plan.config.block_size else precision.reliefs(plan)
         for done, tried in enumerate(each for each in RELIEF_COUNTS if each < len(ranked)):
             sqnr, more = self._score.card.sqnr, ranked[count:tried]
             cost = sum(each.cost for each in more) / (precision.urgency(plan) if sqnr < precision.POOR else 1)

@@ -1,4 +1,4 @@
-"""Hold a large model's rounded weights on disk until they are written."""
+"""Hold arrays on disk until they are needed, such as a large model's rounded weights."""
 
 import weakref
 from functools import cached_property, partial
@@ -15,22 +15,22 @@ IN_MEMORY = 256 << 20
 """In bytes. What comes after so many goes to a temporary file."""
 
 
-class WeightStore:
+class ArrayStore:
     """Its file lasts as long as any constant that it gave."""
 
-    def __init__(self) -> None:
-        self._bytes = 0
+    def __init__(self, in_memory: int | None = None) -> None:
+        self._room = IN_MEMORY if in_memory is None else in_memory
 
     def keep(self, array: Array) -> Constant:
         """A constant with these values."""
-        self._bytes += array.nbytes
-        if self._bytes <= IN_MEMORY:
+        self._room -= array.nbytes
+        if self._room >= 0 or array.dtype.kind not in "biuf":
             return Constant.of(array)
         try:
             offset = self._file.seek(0, 2)
             np.save(self._file, array)
         except OSError as error:
-            raise CalibError(f"cannot hold the rounded weights in a temporary file: {error}; set TMPDIR") from error
+            raise CalibError(f"cannot write a temporary file: {error}; set TMPDIR") from error
         return Constant(array.shape, array.dtype, partial(self._read, offset))
 
     @cached_property
