@@ -63,6 +63,12 @@ def _dropped(name: str, graph: ModelGraph, node: Node, shapes: Shapes) -> None:
     set_attributes(node, **{name: None})
 
 
+def _batch_normalization(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
+    if not node.attribute("spatial", 1):
+        _refuse("has statistics for each position")(graph, node, shapes)
+    set_attributes(node, spatial=None)
+
+
 def _resize(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
     """Opset 10 maps pixel i to i / scale. Its nearest mode rounds that down when enlarging, and up when shrinking."""
     source, scales, home = *node.inputs, graph.home(node)
@@ -152,7 +158,7 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 _REWRITES: dict[int, dict[str, Rewrite]] = {
     9: {
         "Upsample": _to_inputs("scales", dtype=np.float32),
-        "BatchNormalization": partial(_dropped, "spatial"),
+        "BatchNormalization": _batch_normalization,
         "Scan": _refuse("has the batch axis of opset 8"),
     },
     10: {"Upsample": partial(_renamed, "Resize"), "Slice": _to_inputs("starts", "ends", "axes"), "TopK": _top_k},
