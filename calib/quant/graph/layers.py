@@ -28,7 +28,7 @@ class Layer:
     side: int
     """The position of the weights among the inputs."""
     kind: Literal["product", "table", "recurrent", "other"]
-    """A product is a convolution or a matrix product. "other" holds weights in a layout that calib does not know."""
+    """A product is a convolution or a matrix product. "other" is a fused operator, whose layout may be unknown."""
     axes: LayerAxes
 
     @property
@@ -218,6 +218,10 @@ def of(graph: ModelGraph, node: Node) -> list[Layer]:
     if node.operator == "Gather" and 0 in floats and not node.attribute("axis"):
         if floats[0].ndim == 2 and min(floats[0].shape) >= LEAST_TABLE_SIDE:
             return [Layer(graph, node, 0, "table", LayerAxes(-1, -1, 1, 0))]
+    elif node.operator == "com.microsoft.EmbedLayerNormalization":
+        tables = [side for side, constant in floats.items() if constant.ndim == 2]
+        large = [side for side in tables if min(floats[side].shape) >= LEAST_TABLE_SIDE]
+        return [Layer(graph, node, side, "other", LayerAxes(-1, None, 1, 0)) for side in large]
     elif node.operator in operators.ROTARY:
         return []
     elif node.operator in operators.WEIGHTED or node.operator == "Einsum" or "." in node.operator:

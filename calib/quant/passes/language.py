@@ -2,7 +2,7 @@
 
 from calib.core.encoding import ACTIVATION_TYPES
 from calib.quant.graph.layers import Layer
-from calib.quant.passes import dynamic_scaling
+from calib.quant.passes import placement
 from calib.quant.plan import Pin, Pins, QuantPlan
 
 _PADDING = 1.05
@@ -14,9 +14,7 @@ _VOCABULARY, _WIDENING = 8000, 4
 def run(plan: QuantPlan) -> None:
     """Scale a language model's activations for each token, since ranges from prose do not hold on code."""
     if plan.config.activations is None and is_dynamic(plan):
-        names = [
-            each.input for each in plan.with_mode("integer") if dynamic_scaling.applies(each) and not each.convolves
-        ]
+        names = [each.input for each in plan.with_mode("integer") if not each.convolves]
         sources = [
             plan.profiles[name].observed.source for name in names if name in plan.profiles and not plan.pin(name)
         ]
@@ -42,8 +40,5 @@ def heads(plan: QuantPlan) -> list[Layer]:
         return of_sequences and layer.outputs >= max(_VOCABULARY, _WIDENING * layer.inputs)
 
     found = [layer for layer in plan.layers if layer.regular and not layer.convolves and scores_tokens(layer)]
-    leading_on = {layer.input for layer in plan.layers}
-    for node in reversed(plan.graph.nodes()) if found else ():
-        if not leading_on.isdisjoint(node.outputs) and node.operator != "Shape":
-            leading_on.update(node.inputs)
+    leading_on = placement.before_layers(plan, plan.graph.nodes()) if found else set()
     return [layer for layer in found if layer.output not in leading_on]

@@ -28,7 +28,8 @@ def run(plan: QuantPlan) -> None:
 
 
 def _obstacle(plan: QuantPlan, layer: Layer) -> str:
-    if layer.kind != "product" or layer.node.operator not in plan.target.rules:
+    rule = plan.target.rules.get(layer.node.operator)
+    if layer.kind != "product" or not rule or (rule.applies and not rule.applies(layer.node)):
         return f"since {layer.node.operator} has no integer kernel"
     if layer.input not in plan.profiles:
         return "since the input was not recorded, or never held a value"
@@ -54,7 +55,7 @@ def _edges(plan: QuantPlan) -> dict[str, Edge]:
     for node, layer in integer.items():
         edges.setdefault(layer.input, Edge([], layer.input, False)).readers.append(node)
     nodes = graph.nodes()
-    leads_on = _before_layers(plan, nodes)
+    leads_on = before_layers(plan, nodes)
     # For each tensor that nothing sees unrounded, the one whose range it is rounded to.
     grids: dict[str, str] = {}
     for node in nodes:
@@ -80,7 +81,7 @@ def _edges(plan: QuantPlan) -> dict[str, Edge]:
     return edges
 
 
-def _before_layers(plan: QuantPlan, nodes: list[Node]) -> set[str]:
+def before_layers(plan: QuantPlan, nodes: list[Node]) -> set[str]:
     """The tensors on which some layer's input depends."""
     found = {layer.input for layer in plan.layers}
     for node in reversed(nodes):

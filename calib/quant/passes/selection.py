@@ -44,7 +44,7 @@ def _pin(plan: QuantPlan, names: Sequence[str], pin: Pin) -> None:
 
 
 def _obstacle(plan: QuantPlan, layer: Layer) -> str:
-    if layer.kind == "other":
+    if layer.kind == "other" and layer.axes.weight_output is None:
         return f"since {layer.node.operator} has no Q/DQ form"
     if layer.weight.dtype != np.float32 and not (layer.weight.dtype == np.float16 and plan.config.block_size):
         return f"since the weights are {layer.weight.dtype}, which has no quantized form"

@@ -54,6 +54,7 @@ def reach(plan: QuantPlan, goal: Goal, trials: Sequence[Trial], watch: Watcher) 
     if not attempts.meets(ranked, strictly=False):
         asked = f"{flag} cannot be reached" if goal.asked else "the quantized model is broken, and cannot be repaired"
         most = "even with the weights of only one layer rounded" if floats else "in the integers that are allowed"
+        most = "even with 8 bits for nearly all weights" if plan.config.block_size else most
         raise CalibError(f"{asked}, {most}. {attempts.missed}")
     attempts.strictly = not goal.asked and attempts.meets(ranked, strictly=True)
     needed: list[Relief] = []

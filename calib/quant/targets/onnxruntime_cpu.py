@@ -14,6 +14,7 @@ from calib.exec.run.runtime import Runtime
 from calib.exec.run.whole import WholeModel
 from calib.quant.graph.model import OUTSIDE, ModelGraph
 from calib.quant.graph.proto import Shapes
+from calib.quant.targets.onnxruntime_attention import ATTENTION, fuse_attention, has_kernel
 from calib.quant.targets.target import OperatorRule, Speeds, Target
 
 RULES = {
@@ -21,6 +22,7 @@ RULES = {
     **dict.fromkeys(("Conv", "Add"), OperatorRule("own")),
     **dict.fromkeys(("ConvTranspose", "MatMul", "Gemm"), OperatorRule("float")),
     **dict.fromkeys((*operators.RESHAPING, "Transpose", "MaxPool"), OperatorRule("shared")),
+    ATTENTION: OperatorRule("float", applies=has_kernel),
 }
 _PAIRS_CROSS = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 
@@ -114,7 +116,7 @@ _X86 = Target(
     dynamic=True,
     block_sizes=(16, 32, 64, 128, 256),
     speeds=_VNNI,
-    workarounds=(keep_pools_in_float, subtract_biases, spell_out_signed_pairs),
+    workarounds=(fuse_attention, keep_pools_in_float, subtract_biases, spell_out_signed_pairs),
 )
 TARGETS = (
     _X86,

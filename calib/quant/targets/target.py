@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from calib.core.encoding import ACTIVATION_TYPES
+from calib.exec.graph.nodes import Node
 from calib.quant.graph.model import ModelGraph
 from calib.quant.graph.proto import Shapes
 
@@ -21,6 +22,8 @@ class OperatorRule(NamedTuple):
     span: tuple[float, float] = (0.0, 0.0)
     wide: bool = True
     """Whether it can run in 16 bits."""
+    applies: Callable[[Node], bool] | None = None
+    """For a layer whose integer kernel takes only some of the operator's options, whether it takes this one's."""
 
 
 class Speeds(NamedTuple):
