@@ -1,7 +1,7 @@
 """How real numbers are stored as integers: real = scale * (integer - zero_point). The only code that rounds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from calib.core.ranges.grid import Grid, Range
 
 Array = NDArray[Any]
 
+_PIECE = 1 << 17
 ACTIVATION_TYPES = ("uint8", "int8", "int16", "uint16")
 
 
@@ -90,12 +91,23 @@ class Encoding:
         """The nearest integers."""
         if self.block:
             return self._by_block(Encoding.quantize, values, self.block, self.dtype)
+        if values.size > _PIECE and len(values) > 1:
+            return self._by_rows(values)
         # float32 has 24 bits, too few for the 32 of a bias.
         steps = np.asarray(np.divide(values, self.scale, dtype=np.float64 if self.bits > 16 else np.float32))
         np.rint(steps, out=steps)
         if self.zero_point.any():
             steps += self.zero_point
         return steps.clip(*self.levels, out=steps).astype(self.dtype)
+
+    def _by_rows(self, values: Array) -> Array:
+        """`quantize` in pieces that stay in the cache, and that take no second copy of a large weight."""
+        integers, step = np.empty(values.shape, self.dtype), max(_PIECE * len(values) // values.size, 1)
+        varies = self.scale.ndim == values.ndim and len(self.scale) > 1
+        for rows in (slice(start, start + step) for start in range(0, len(values), step)):
+            part = replace(self, scale=self.scale[rows], zero_point=self.zero_point[rows]) if varies else self
+            integers[rows] = part.quantize(values[rows])
+        return integers
 
     def dequantize(self, integers: Array) -> Array:
         """The real numbers that integers stand for."""

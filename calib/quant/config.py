@@ -17,7 +17,7 @@ from calib.quant.targets.target import Target
 FORMS = (*ACTIVATION_TYPES, "dynamic", "float")
 """What an activation can be told to be."""
 OPTIONAL: tuple[str, ...] = ("smoothing", "range_search", "dynamic_scaling", "precision", "bias_correction", "gptq")
-OPTIONAL += ("channel_scaling", "scale_search", "tying")
+OPTIONAL += ("error_diffusion", "channel_scaling", "scale_search", "tying")
 """The passes that can be skipped."""
 BLOCK_SIZE = 32
 

@@ -18,6 +18,7 @@ from calib.quant.passes import (
     selection,
     smoothing,
     tying,
+    unbounded,
 )
 from calib.quant.plan import LayerPlan, Pins, QuantPlan
 from calib.quant.prepare.prepared import Prepared
@@ -29,6 +30,7 @@ PASSES: list[tuple[str, Callable[[QuantPlan], None]]] = [
     ("selection", selection.run),
     ("blocks", blocks.run),
     ("channel_scaling", channel_scaling.run),
+    ("unbounded", unbounded.run),
     ("dynamic_scaling", language.run),
     ("dynamic_scaling", dynamic_scaling.run),
     ("placement", placement.run),

@@ -20,7 +20,9 @@ class Constant:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     load: Callable[[], Array]
-    """Reads the values anew on each call. The result may be shared, and must not be written to."""
+    """Reads the values anew on each call. The result must not be written to, unless it is `private`."""
+    private: bool = False
+    """Whether each call gives memory that nothing else holds."""
 
     @classmethod
     def of(cls, array: Array) -> "Constant":
@@ -32,7 +34,8 @@ class Constant:
         """An initializer of a model's file."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return cls.of(numpy_helper.to_array(tensor))
-        return cls(tuple(tensor.dims), helper.tensor_dtype_to_np_dtype(tensor.data_type), partial(_read, tensor, model))
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        return cls(tuple(tensor.dims), dtype, partial(_read, tensor, model), private=True)
 
     @property
     def ndim(self) -> int:
@@ -51,19 +54,26 @@ class Constant:
 
     def scaled(self, factors: Array) -> "Constant":
         """Multiplied by factors that broadcast to its shape."""
-        return Constant(self.shape, self.dtype, lambda: (self.load() * factors).astype(self.dtype, copy=False))
+
+        def load() -> Array:
+            values = self.load()
+            result = values if self.private else np.empty_like(values)
+            return np.asarray(np.multiply(values, factors, out=result, casting="same_kind"))
+
+        return Constant(self.shape, self.dtype, load, private=True)
 
     def transposed(self, order: Sequence[int]) -> "Constant":
         """With its axes in another order."""
-        return Constant(tuple(self.shape[axis] for axis in order), self.dtype, lambda: self.load().transpose(order))
+        shape = tuple(self.shape[axis] for axis in order)
+        return Constant(shape, self.dtype, lambda: self.load().transpose(order), self.private)
 
     def reshaped(self, shape: Sequence[int]) -> "Constant":
         """With the same elements in another shape, in which no size is left open."""
-        return Constant(tuple(shape), self.dtype, lambda: self.load().reshape(shape))
+        return Constant(tuple(shape), self.dtype, lambda: self.load().reshape(shape), self.private)
 
     def astype(self, dtype: type[np.generic]) -> "Constant":
         """Converted to another type."""
-        return Constant(self.shape, np.dtype(dtype), lambda: self.load().astype(dtype, copy=False))
+        return Constant(self.shape, np.dtype(dtype), lambda: self.load().astype(dtype, copy=False), self.private)
 
 
 def _read(tensor: TensorProto, model: Model) -> Array:

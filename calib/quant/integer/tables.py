@@ -13,9 +13,7 @@ WORTH = 0.6
 def run(plan: QuantPlan) -> None:
     """Divide each row by its peak. The running model looks the peaks up too, and multiplies them back."""
     graph = plan.graph
-    tables = [
-        layer for layer in plan.with_mode("integer") if layer.kind == "table" and layer.output in plan.profiles
-    ]
+    tables = [layer for layer in plan.with_mode("integer") if layer.kind == "table" and layer.output in plan.profiles]
     for sharing in layers.by_weight(tables) if plan.config.mixed else ():
         table, name = sharing[0].weight, sharing[0].weight_name
         values = table.load()

@@ -73,7 +73,7 @@ def _weight_power(layer: Layer) -> Floats:
     """For each input channel. Every output counts alike, since each has scales of its own."""
     matrix = layer.weight.load().swapaxes(0, layer.axes.weight_input)
     squares = np.square(matrix[:, :: -(-layer.outputs // _OUTPUTS)], dtype=np.float32)
-    return np.asarray(squares @ (1 / (squares.mean(0) + 1e-30)), np.float64) / squares.shape[1]
+    return np.asarray(squares @ (1 / (squares.mean(0) + 1e-30)) / squares.shape[1], np.float64)
 
 
 def _floored(power: Floats) -> Floats:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from calib.core.histogram import Floats
 from calib.quant.graph import layers
 from calib.quant.integer import widths
 from calib.quant.passes import dynamic_scaling, ranges
@@ -19,6 +20,8 @@ ALL_WORK = 40.0
 """The dB that would be worth running every layer in float."""
 ALL_WEIGHTS = 60.0
 """The dB that would be worth storing every weight in float."""
+MOST_FLOAT_SHARE, FEW_WEIGHTS = 0.1, 1e6
+"""From the dump alone, no more of the weights than this share, or this number, stay in float for their harm."""
 DYNAMIC_COST = 0.15
 """What finding a scale at run time costs, as a share of what running the layer in float does."""
 SENSITIVE = "as the most sensitive"
@@ -36,13 +39,29 @@ class Relief(NamedTuple):
 
 def choose(plan: QuantPlan) -> Pins:
     """As many of the best reliefs as are worth their cost."""
-    ranked = reliefs(plan)
+    ranked, kept = _affordable(plan, reliefs(plan))
     costs = np.cumsum([0.0, *(each.cost for each in ranked)])
     # The noise that remains is summed from the far end, since a difference of huge numbers would lose it.
-    left = np.cumsum([0.0, *(each.harm for each in reversed(ranked))])[::-1]
-    decibels = -10 * np.log10(left.clip(1e-30))
-    worth = decibels.clip(max=GOOD) - (urgency(plan) - 1) * (POOR - decibels).clip(0)
-    return joined(ranked[: int(np.argmax(worth - costs))])
+    left = np.cumsum([sum(each.harm for each in kept), *(each.harm for each in reversed(ranked))])[::-1]
+    return joined(ranked[: int(np.argmax(worth(plan, -10 * np.log10(left.clip(1e-30))) - costs))])
+
+
+def _affordable(plan: QuantPlan, ranked: list[Relief]) -> tuple[list[Relief], list[Relief]]:
+    """Split off the reliefs that would leave too many weights in float for a prediction to justify. Data can."""
+    sizes = [layer.weight.size for layer in plan.layers]
+    rounded = sum(sizes[min(each.pins.weights)] for each in ranked if each.pins.weights)
+    allowed = min(max(MOST_FLOAT_SHARE * rounded, FEW_WEIGHTS), rounded - 1)
+    found: tuple[list[Relief], list[Relief]] = [], []
+    for each in ranked:
+        size = sizes[min(each.pins.weights)] if each.pins.weights else 0
+        found[size > allowed].append(each)
+        allowed -= size * (size <= allowed)
+    return found
+
+
+def worth(plan: QuantPlan, decibels: Floats | float) -> Floats:
+    """How good a model with such an SQNR is, in dB that can be set against a relief's cost."""
+    return np.minimum(decibels, GOOD) - (urgency(plan) - 1) * np.maximum(POOR - decibels, 0)
 
 
 def urgency(plan: QuantPlan) -> float:

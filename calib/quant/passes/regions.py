@@ -97,8 +97,12 @@ class Regions:
             graph.set_inputs(node, [names[name] if name in passed else name for name in node.inputs])
         for node in (*region.sources, *region.passing):
             graph.set_output(node, names[node.outputs[0]])
-        for first, *_ in layers.by_weight(region.sinks):
-            graph.constants[first.weight_name] = first.weight.scaled(first.over_inputs(scale))
+        for first, *others in layers.by_weight(region.sinks):
+            name, scaled = first.weight_name, first.weight.scaled(first.over_inputs(scale))
+            if OUTSIDE in graph.readers(name):
+                graph.reroute(name, graph.add_constant(name, scaled), [layer.node for layer in (first, *others)])
+            else:
+                graph.constants[name] = scaled
         for layer in region.sinks:
             graph.reroute(layer.input, names[layer.input], [layer.node])
         dtype = region.sinks[0].weight.dtype if region.sinks else np.float32
@@ -177,7 +181,7 @@ class Regions:
         layer = self.layers.get(node)
         if not layer or layer.input != tensor or (layer.input_axis, layer.inputs) != (region.axis, region.count):
             return []
-        readers = self.graph.readers(layer.weight_name)
+        readers = [reader for reader in self.graph.readers(layer.weight_name) if reader is not OUTSIDE]
         sharing = [self.layers[reader] for reader in readers if reader in self.layers]
         alike = len(sharing) == len(readers) and len(layers.by_weight(sharing)) == 1
         scalable = layer.weight.dtype == np.float32 or self.plan.layers[layer].block_bits

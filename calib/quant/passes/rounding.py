@@ -10,7 +10,7 @@ from calib.quant.graph.layers import Layer
 from calib.quant.graph.storage import ArrayStore
 from calib.quant.passes import bias_correction, channel_scaling
 from calib.quant.plan import QuantPlan, RoundedWeights
-from calib.quant.weights import nearest, scale_search
+from calib.quant.weights import error_diffusion, nearest, scale_search
 
 _FOUR_BITS_WORSE = (255 / 15) ** 2
 """How many times as much noise a block has at 4 bits as at 8."""
@@ -45,7 +45,11 @@ def _round(plan: QuantPlan, sharing: list[Layer], store: ArrayStore) -> None:
         method, worse = method if power is None else "scale search", _against_8_bits(encoding, block)
     else:
         encoding = nearest.block_encoding(weight, block) if bits else nearest.encoding(plan, sharing, weight)
-    rounded = RoundedWeights(encoding, store.keep(encoding.quantize(weight)), method)
+    if error_diffusion.applies(first) and "error_diffusion" not in plan.config.skip:
+        integers, method = error_diffusion.integers(first, weight, encoding), "error diffusion"
+    else:
+        integers = encoding.quantize(weight)
+    rounded = RoundedWeights(encoding, store.keep(integers), method)
     for layer in sharing:
         shift = bias_correction.shift(plan, layer, weight, rounded)
         plan.update(layer, weights=rounded, bias_shift=shift, weight_harm=plan.layers[layer].weight_harm * worse)

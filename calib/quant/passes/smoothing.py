@@ -11,6 +11,7 @@ import numpy as np
 
 from calib.core.encoding import Array
 from calib.core.histogram import Floats
+from calib.exec.graph.nodes import Node
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
 from calib.quant.passes.regions import Region, Regions
@@ -28,6 +29,8 @@ WEIGHT_CAUTION = 3.0
 """The weights' harm counts so many times. Their errors repeat in every sample, and add up more than is predicted."""
 SLACK = 0.02
 """No channel is scaled up past the point where it does this share of an average one's harm: it may wake on new data."""
+UNEVEN_WEIGHTS = 1e-3
+"""A layer that computes in float is smoothed only if that takes this much harm from its weights."""
 HEADROOM_VALUES = 1e5
 """A channel needs about one tail of headroom when so many of its values were recorded, and more with fewer."""
 _OUTPUTS = 48
@@ -38,26 +41,33 @@ def run(plan: QuantPlan) -> None:
     """Rewrite the plan's graph. Placement must be run again afterwards."""
     for sharing in layers.by_weight(plan.with_mode("weight-only")):
         if sharing[0].kind == "table" and not plan.layers[sharing[0]].block_bits:
-            _equalize_table(sharing)
+            _equalize_table(plan, sharing)
     smoother = _Smoother(plan)
     for name, edge in plan.edges.items():
         if edge.grid == name:
             smoother.smooth(name)
+    for layer in plan.with_mode("weight-only"):
+        if layer.regular and not plan.layers[layer].block_bits and plan.layers[layer].weight_harm > UNEVEN_WEIGHTS:
+            smoother.equalize_weights(layer)
     plan.graph.prune()
 
 
-def _equalize_table(sharing: list[Layer]) -> None:
+def _equalize_table(plan: QuantPlan, sharing: list[Layer]) -> None:
     """Bring an embedding table's columns to one size, and restore them after the lookup.
 
     Each row has one scale, which a column that is large in every row would otherwise decide.
     """
     graph, table, name = sharing[0].graph, sharing[0].weight, sharing[0].weight_name
-    sizes = np.abs(table.load()[:: -(-table.shape[0] // 4096)]).mean(axis=0)
-    sizes = sizes.clip(sizes.mean() / 16 or 1)
+    rows = np.abs(table.load()[:: -(-table.shape[0] // 4096)])
+    sizes = rows.mean(axis=0)
+    sizes = sizes.clip(np.median(sizes) / 16 or 1)
     if sizes.max() > 1.5 * np.median(sizes):
         equalized = graph.add_constant(name, table.scaled(1 / sizes))
         factors = graph.add_constant(f"{name}_columns", sizes)
+        noise = np.square(sizes) * np.square((rows / sizes).max(axis=1) / 127).mean() / 12
         for layer in sharing:
+            if result := plan.profiles.get(layer.output):
+                plan.update(layer, weight_harm=float(result.by_channel(-1, len(sizes)).gain[WHITE] @ noise))
             graph.set_input(layer.node, 0, equalized)
             graph.follow(layer.node, "equalized", "Mul", [factors])
 
@@ -131,6 +141,21 @@ class _Smoother:
         if not in_integers:
             self._smooth(self.regions.find(name, channels.axis, len(channels), False))
 
+    def equalize_weights(self, layer: Layer) -> None:
+        """Even out the weights of the input channels, as where features come in their raw units."""
+        plan = self.plan
+        region = self.regions.find(layer.input, layer.input_axis, layer.inputs, False)
+        known = [plan.profiles.get(each.input) for each in region.sinks]
+        if not known or not all(each and each.observed.along(region.axis, region.count) for each in known):
+            return
+        if any(name in self.done or name in plan.edges for name in region.tensors):
+            return
+        weights = [_WeightHarm(plan, each) for each in region.sinks if plan.layers[each].mode != "float"]
+        nothing, scale = np.zeros(region.count), 1 / np.max([each.shares for each in weights], axis=0).clip(1e-6)
+        before, after = (sum(each(nothing, tried) for each in weights) for tried in (nothing + 1, scale))
+        if after < min(before / 2, before - UNEVEN_WEIGHTS):
+            self._apply(region, weights, _Scaling(after, nothing, scale / np.exp(np.log(scale).mean())), None)
+
     def _smooth(self, region: Region) -> bool:
         plan = self.plan
         edges = {name: plan.edges[name] for name in region.tensors if name in plan.edges}
@@ -149,6 +174,8 @@ class _Smoother:
         nothing = np.zeros(region.count)
         plain = self._activation_harm(rounded, nothing, nothing + 1)
         seams = bool(region.entries or region.exits)
+        if seams and plan.target.all_integer and not plan.config.mixed:
+            return False  # The far side of a seam would be rounded as coarsely as before.
         if plain <= self.faint * (1 if seams else 0.1):
             return False
         weights = [_WeightHarm(plan, layer) for layer in region.sinks if plan.layers[layer].mode != "float"]
@@ -157,13 +184,16 @@ class _Smoother:
         best = min(self._scalings(region, rounded, weights, home is not None), key=lambda each: each.price)
         if not best.price < (min(plain * WORTH_A_SEAM, plain - self.faint) if seams else plain * WORTH_FOLDING):
             return False
+        self._apply(region, weights, best, home)
+        return True
+
+    def _apply(self, region: Region, weights: list[_WeightHarm], best: _Scaling, home: Node | None) -> None:
         for each in weights:
-            plan.update(each.layer, weight_harm=each(best.shift, best.scale), smoothed=True)
+            self.plan.update(each.layer, weight_harm=each(best.shift, best.scale), smoothed=True)
         names = self.regions.rescale(region, best.scale)
         if best.shift.any():
             self.regions.shift(region, home, best.shift / best.scale)
         self.done.update(region.tensors, names.values())
-        return True
 
     def _scalings(
         self, region: Region, rounded: dict[str, Profile], weights: list[_WeightHarm], has_home: bool
@@ -186,7 +216,9 @@ class _Smoother:
                     continue
                 scale = sizes**strength / shares ** ((1 - strength) * balanced)
                 scale /= np.exp(np.log(scale).mean())
-                harm = self._activation_harm(rounded, shift, scale) + WEIGHT_CAUTION * sum(each(shift, scale) for each in weights)
+                harm = self._activation_harm(rounded, shift, scale) + WEIGHT_CAUTION * sum(
+                    each(shift, scale) for each in weights
+                )
                 found.append(_Scaling(harm / worth, shift, scale))
         return found
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from onnx import TensorProto
 
 from calib.core.histogram import Floats
 from calib.core.ranges import Range
@@ -124,6 +125,8 @@ def _backwards(flow: Flow, graph: Graph) -> None:
         if node.operator in _DECIDING or casts_to_integers:
             for name in filter(flow.observed.__contains__, node.inputs):
                 _seed(flow, name, 0.25, set())
+                if node.attribute("to") in (TensorProto.INT32, TensorProto.INT64):
+                    flow.add(name, np.ones((2, 1)))  # An index that is off by one is wrong, however large it is.
         if node.bodies:
             _control_flow(flow, node)
         elif node.outputs and node.outputs[0] in flow.curves:
@@ -134,12 +137,15 @@ def _backwards(flow: Flow, graph: Graph) -> None:
 
 
 def _control_flow(flow: Flow, node: Node) -> None:
-    """A body is gone through once, whatever the number of iterations."""
+    """A body is gone through once. Where a loop's state grows, the noise of its first iterations grows with it."""
+    starts = node.inputs[2:] if node.operator == "Loop" else node.inputs[: -node.attribute("num_scan_inputs", 0)]
+    states = [pair for pair in zip(starts, node.outputs, strict=False) if all(name in flow.observed for name in pair)]
+    growth = max([1.0, *(flow.observed[last].power / (flow.observed[first].power or np.inf) for first, last in states)])
     for body in node.bodies.values():
         results = body.outputs[node.operator == "Loop" :]
         for inner, outer in zip(results, node.outputs, strict=False):
             if outer in flow.passed:
-                flow.add(inner, flow.passed[outer], outer)
+                flow.add(inner, flow.passed[outer] * growth, outer)
             elif inner in flow.observed:  # It is a state that only later iterations read.
                 _seed(flow, inner, 0.25, set())
         _backwards(flow, body)
@@ -176,7 +182,9 @@ def _exposed(flow: Flow, judged: Collection[str]) -> set[str]:
     for node in reversed(flow.graph.nodes()):
         known = [depths[name] for name in node.outputs if name in depths]
         pools = node.operator in operators.AVERAGE_POOLS or node.operator == "ReduceMean"
-        averages = pools and flow.ratio(node.inputs[0], node.outputs[0]) >= _AVERAGED and flow.width(node.outputs[0]) > 1
+        averages = (
+            pools and flow.ratio(node.inputs[0], node.outputs[0]) >= _AVERAGED and flow.width(node.outputs[0]) > 1
+        )
         if known and not averages and node.operator not in ("Shape", "Size"):
             depth = min(known) + (node.operator in operators.CONVOLUTIONS)
             depths |= {name: min(depths.get(name, depth), depth) for name in node.inputs}

@@ -19,7 +19,7 @@ Rule = Callable[[Flow, Node, str, Gain], None]
 
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 _BESIDE_SOFTMAX = {*operators.MOVED_INPUTS, "Add", "Sub", "Mul", "Div", "Cast", "Dropout", "Max", "Tanh"}
-_NEAR = 8
+_NEAR = 16
 _LOUD = 10.0
 """A channel that is huge in a few rows is divided by far more there than the others are. So its gain through a
 normalization is at most this many times its own ratio of variances."""
@@ -213,7 +213,8 @@ def _multiplied(flow: Flow, node: Node, output: str, gain: Gain) -> None:
 def _attended(flow: Flow, node: Node, output: str, gain: Gain) -> None:
     """A product of two computed matrices. Each factor's error is multiplied by a whole row of the other."""
     left, right = (flow.observed[name] for name in node.inputs)
-    length, right_power = flow.shapes.get(node.inputs[0], (None,))[-1], right.power
+    length: float | str | None = flow.shapes.get(node.inputs[0], (None,))[-1]
+    right_power = right.power
     # Where shapes are open, a Softmax tells the length of its rows: each sums to one.
     weights, scores = _softmax_near(flow, node.inputs[0], forwards=False), _softmax_near(flow, output, forwards=True)
     if weights:
@@ -225,9 +226,14 @@ def _attended(flow: Flow, node: Node, output: str, gain: Gain) -> None:
     if not isinstance(length, int | float):
         return unknown(flow, node, output, gain)
     gain = spread(gain, 1)
-    flow.add(node.inputs[0], through(gain, 0.0, length * right_power))
     white = gain[WHITE] * length * left.power
-    flow.add(node.inputs[1], np.array([white, gain[COHERENT] if weights else white]))
+    gains = through(gain, 0.0, length * right_power), np.array([white, gain[COHERENT] if weights else white])
+    # Attention often rests on one token whose value is nearly zero. Its result then varies less than the factors would
+    # have it, and passes on less of the noise that comes with the signal.
+    share = min(flow.observed[output].variance / (length * left.power * right.variance + _TINY), 1) if weights else 1
+    for name, own in zip(node.inputs, gains, strict=True):
+        flow.add(name, own * share)
+        flow.add(name, own * (1 - share), keep=True)
 
 
 def _softmax_near(flow: Flow, name: str, forwards: bool) -> Observed | None:
