@@ -50,6 +50,7 @@ ALL_INTEGER_PASSES: list[tuple[str, Callable[[QuantPlan], object]]] = [
     ("ranges", encodings.run),
 ]
 """Likewise, for a target on which every operator runs in integers."""
+_PRECISION_ROUNDS = 3
 
 
 def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
@@ -62,9 +63,14 @@ def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
         if pins := widths.for_redraft(plan):
             plan = draft(prepared, gains, config, pins)
             plan = amended(plan, widths.choose(plan))
-    elif spares and (pins := blocks.kept_out(plan, precision.choose(plan))):
-        # What now stays in float needs no smoothing, and may make integers too slow for its neighbours.
-        plan = draft(prepared, gains, config, pins)
+    elif spares:
+        # An input that now stays in float is no longer smoothed, which may leave its layer's weights the most
+        # sensitive, or make integers too slow for its neighbours. So the plan is made anew, and looked at again.
+        for _ in range(_PRECISION_ROUNDS):
+            pins = plan.pins | blocks.kept_out(plan, precision.choose(plan))
+            if pins == plan.pins:
+                break
+            plan = draft(prepared, gains, config, pins)
     if "tying" not in config.skip and not config.target.all_integer:
         tying.run(plan)
     rounding.run(plan)
