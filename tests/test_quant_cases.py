@@ -13,16 +13,7 @@ import calib
 
 LEAST_SQNR = 20.0
 LEVELS = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-NOT_YET = {
-    "loop_whose_state_grows": "one range serves all iterations, and the early ones are amplified",
-    "weights_that_are_also_an_output": "refused, since its only weights are predicted to be sensitive",
-    "batched_weights": "refused, since its only weights are predicted to be sensitive",
-    "table_with_one_wide_column": "refused, since all its weights are predicted to be sensitive",
-    "phase_head": "refused, since all its weights are predicted to be sensitive",
-    "einsum_alone": "the weights of an Einsum stay in float",
-    "table_of_integers_in_floats": "the table is rounded",
-    "rotary_angles_on_longer_texts": "positions are clipped to the recorded ones",
-}
+NOT_YET = {"einsum_alone": "the weights of an Einsum stay in float"}
 
 
 def outputs(path, samples, fixed, level):

@@ -61,9 +61,9 @@ def test_example_from_the_command_line(cli, example_model, example_data, example
 )
 def test_targets(example_model, example_data, example_dump, tmp_path, options, activations, limit, centred):
     out = tmp_path / "int8.onnx"
-    calib.quantize(example_model, example_dump, out, **options)
+    calib.quantize(example_model, example_dump, out, **options | {"activations": activations})
     stored, every = weights(out), onnx.load(out).graph.node
-    assert layers(out)[:4] == [(activations, "int8")] * 4  # The last is too small to be faster in integers.
+    assert layers(out) == [(activations, "int8")] * 5
     integers = [stored.get(node.input[0]) for node in every if node.op_type == "DequantizeLinear"]
     assert {abs(array).max() for array in integers if np.ndim(array) > 1} == {limit}
     zeros = {int(stored[node.input[2]]) for node in every if node.op_type == "QuantizeLinear"}
@@ -82,7 +82,7 @@ def test_a_layer_goes_by_the_name_that_a_comparison_shows(example_model, example
 
 
 def test_the_pool_after_a_float_layer_runs_in_float(example_model, example_dump, tmp_path):
-    calib.quantize(example_model, example_dump, tmp_path / "int8.onnx", exclude="conv1", target="x86-vnni")
+    calib.quantize(example_model, example_dump, tmp_path / "int8.onnx", exclude="conv1", target="x86-vnni", **UINT8)
     kernels(tmp_path / "int8.onnx")
     order = [node.op_type for node in onnx.load(tmp_path / "int8.optimized.onnx").graph.node]
     assert order.index("MaxPool") < order.index("QuantizeLinear")

@@ -7,8 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from calib.comparison.interface import IO_METADATA
 from calib.comparison.running import ModelPair
 from calib.comparison.scorecard import Judge
@@ -17,7 +15,6 @@ from calib.core.errors import CalibError
 from calib.exec.graph import indexing, signature
 from calib.exec.graph.load import load
 from calib.exec.graph.nodes import Index
-from calib.exec.run.hashing import digest
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.state import State
 from calib.exec.run.whole import WholeModel
@@ -124,8 +121,7 @@ class Job:
             self.index, self.state, self.runtime, self.judge, split.dataset.classes, evidence.metric, split.memory
         )
         held, outcome = split.held or split.tuning, None
-        recorded = np.isin([np.uint64(digest(each.feed)) for each in held], self.dump.samples.digest[:]).any()
-        untouched = bool(split.held) and not recorded
+        untouched = split.holds_new_samples(self.dump)
         if evidence.search:
             search = Search(self.prepared, self.gains, bench, split.tuning, self.watch)
             self.plan, outcome = search.run(self.plan, Trial(bench, held))

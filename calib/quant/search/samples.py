@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from calib.core.dataset import Dataset, Feed, Sample, weight
+from calib.core.dump import Dump
+from calib.exec.run.hashing import digest
 from calib.exec.run.state import State
 
 HELD, HELD_WITH_LABELS = 32, 512
@@ -65,6 +67,15 @@ class Split:
         for at, _ in enumerate(self.rest()):
             if self.wanted is None and at > self.most_tuning + 4 * self._most_held:
                 break
+
+    def holds_new_samples(self, dump: Dump) -> bool:
+        """Whether samples are held back, and none of them also occurs in the recording or among those for tuning."""
+        info = self.dataset.info
+        # A file that is read with other options, as in other batches, gives the same data under other hashes.
+        if any(each.name == info.name and each.options != info.options for each in dump.datasets):
+            return False
+        used = {*dump.samples.digest[:].tolist(), *(digest(each.feed) for each in self.tuning)}
+        return bool(self.held) and used.isdisjoint(digest(each.feed) for each in self.held)
 
     def _holds(self, at: int) -> bool:
         count = self.dataset.count

@@ -23,6 +23,13 @@ def applies(graph: ModelGraph, names: Sequence[str], feed: Feed) -> bool:
     return numbers and not containers and all(graph.home(name) is graph.main for name in names)
 
 
+def _reads(nodes: list[Node]) -> list[str]:
+    """Every tensor that these operations read, in their bodies too."""
+    bodies = (body for node in Graph([], [], nodes).walk() for body in node.bodies.values())
+    direct = (name for node in Graph([], [], nodes).walk() for name in (node.inputs if node.bodies else node.reads))
+    return [*direct, *(name for body in bodies for name in body.outputs)]
+
+
 class Stages:
     """`wanted` names the tensors that each stage gives. What later ones need goes to disk past `memory` bytes."""
 
@@ -35,9 +42,7 @@ class Stages:
         cuts = np.maximum.accumulate([0, *(max(ends.get(name, 0) for name in names) for names in wanted)])
         self._nodes = [nodes[start:stop] for start, stop in pairwise(cuts)]
         self._last_use = {
-            name: stage
-            for stage, names in enumerate(wanted)
-            for name in (*names, *(read for node in self._nodes[stage] for read in node.reads))
+            name: stage for stage, names in enumerate(wanted) for name in (*names, *_reads(self._nodes[stage]))
         }
         self._held = [graph.defaults | {name: Constant.of(value) for name, value in feed.items()} for feed in feeds]
 
@@ -45,7 +50,7 @@ class Stages:
         """The stage's tensors for each sample. Stages must be run in order, and to their end."""
         nodes, wanted, store = self._nodes[stage], self._wanted[stage], ArrayStore(self._memory)
         made = [name for node in nodes for name in node.outputs if name]
-        inputs = list(dict.fromkeys(name for node in nodes for name in node.reads if name in self._held[0]))
+        inputs = list(dict.fromkeys(name for name in _reads(nodes) if name in self._held[0]))
         handed_on = [name for name in made if self._last_use.get(name, 0) > stage]
         outputs = list(dict.fromkeys([*filter(set(made).__contains__, wanted), *handed_on]))
         model = self._open(nodes, inputs, outputs) if outputs else None
@@ -63,5 +68,5 @@ class Stages:
             code = helper.np_dtype_to_tensor_dtype(self._held[0][name].dtype)
             types.append(helper.make_tensor_type_proto(code, shapes.pop() if len(shapes) == 1 else None))
         part = Graph(inputs, outputs, nodes, [], types, [TypeProto()] * len(outputs))
-        constants = {name: graph.constants[name] for node in nodes for name in node.reads if name in graph.constants}
+        constants = {name: graph.constants[name] for name in _reads(nodes) if name in graph.constants}
         return proto.open_model(ModelGraph(graph.model, part, constants, graph.opsets), self._runtime)
