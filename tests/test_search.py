@@ -33,7 +33,7 @@ def test_the_example_gains_on_unseen_samples(cli, example_model, example_data, o
     images = np.load(example_data)["image"]
     np.save(tmp_path / "known.npy", images[:128])
     stats, unseen = calib.record(example_model, images[:128], out=tmp_path / "stats.h5"), [{"image": images[128:]}]
-    calib.quantize(example_model, stats, out, **UINT8)
+    calib.quantize(example_model, stats, out, skip="error_diffusion", **UINT8)  # It would anticipate the fitting.
     before = sqnr(example_model, out, unseen)
     options = "--data", "known.npy", "--limit", 100, "--activations", "uint8"
     text = cli("quantize", example_model, "stats.h5", "-o", out, *options).stdout
@@ -58,7 +58,7 @@ def test_fitted_weights_use_correlations(save, out, layer, shape, weight):
     samples = [{"x": normal(*shape, seed=at, scale=0.01) + ramp * (-1) ** at * (1 + at % 7 / 7)} for at in range(64)]
     stats, figures = calib.record(path, samples), []
     for data in (None, samples[:48]):
-        calib.quantize(path, stats, out, data=data, activations="int16")
+        calib.quantize(path, stats, out, data=data, activations="int16", skip="error_diffusion")
         figures.append(sqnr(path, out, samples[48:]))
     assert figures[1] > figures[0] + 5
 
@@ -68,7 +68,8 @@ def test_the_most_sensitive_layer_goes_to_float(chain, out):
     calib.quantize(chain, stats, out, skip="precision", **UINT8)
     before = sqnr(chain, out, CHAIN_SAMPLES)
     result = calib.quantize(chain, stats, out, data=CHAIN_SAMPLES, **UINT8)
-    assert "m8" in (result.floats | result.weight_only)["as the most sensitive"] and result.share > 0.5
+    spared = [each.name for each in result.decisions if each.reason == "as the most sensitive"]
+    assert "m8" in spared and len(spared) < 4 and result.share > 0.9
     assert sqnr(chain, out, CHAIN_SAMPLES) > before + 10
     assert result.outcome.after == pytest.approx(sqnr(chain, out, CHAIN_SAMPLES), abs=2)
 
@@ -120,3 +121,13 @@ def test_state_is_carried_as_it_was_recorded(save, out):
     calib.quantize(path, stats, out, data=samples, metric=metric, **UINT8)
     assert abs(np.array(seen)).max() < 0.05  # The held-back samples start from the state that they had.
     assert calib.compare(path, out, samples, carry={"next": "state"}).outputs["y"].sqnr > 30
+
+
+def test_a_kernels_errors_cancel_on_smooth_pictures_with_no_data(save, out):
+    path = save(build("g (float[1,8,16,16] x) => (float[1,8,14,14] y) { y = Conv(x, w) }", w=normal(8, 8, 3, 3)))
+    samples = [{"x": normal(1, 8, 4, 4, seed=at).repeat(4, 2).repeat(4, 3)} for at in range(16)]
+    stats, figures = calib.record(path, samples[:8]), []
+    for skip in ("error_diffusion", ()):
+        calib.quantize(path, stats, out, skip=skip)
+        figures.append(sqnr(path, out, samples[8:]))
+    assert figures[1] > figures[0] + 2

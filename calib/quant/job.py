@@ -34,6 +34,8 @@ from calib.quant.search.trial import Bench, Metric, Trial
 from calib.quant.sensitivity import gains
 from calib.quant.summary import Measurement, Quantization
 
+_ALARMING = 0.3
+"""A predicted noise, as a share of the signal, that is worth a word though predictions are rough."""
 _MOST_OPTIMIZED_BYTES, _MOST_OPTIMIZED_LAYERS = 64 << 20, 1000
 """Past these, a model is checked without ONNX Runtime's optimizer, which would hold its weights as floats twice, or
 take time that grows with the square of its layers."""
@@ -91,6 +93,8 @@ class Job:
         else:
             files = self._write(path)
             self._check_loads(path)
+            if self.plan.noise > _ALARMING:
+                notes.append("The dump predicts heavy harm: give the data in its place, to have the model repaired.")
         plan = self.plan
         notes += summary.integer_notes(plan, self.ports)
         if plan.target.compiler:

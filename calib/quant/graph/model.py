@@ -203,6 +203,8 @@ class ModelGraph:
         self._homes: dict[Node, Graph] = {}
         self._inputs: dict[str, Graph] = {}
         self._sorted = True
+        for node in self.nodes():
+            _note_captures(node)
         for graph in self.graphs():
             self._inputs.update(dict.fromkeys(graph.inputs, graph))
             self._taken.update(graph.inputs)
@@ -248,9 +250,17 @@ class ModelGraph:
         if node.bodies:
             for body in node.bodies.values():
                 self._sort_graph(body)
-            inner = (name for body in node.bodies.values() for each in body.nodes for name in each.reads)
-            node.captures = list(dict.fromkeys([*inner, *(n for body in node.bodies.values() for n in body.outputs)]))
+            _note_captures(node)
         return iter(node.reads)
+
+
+def _note_captures(node: Node) -> None:
+    """List what a control-flow operation's bodies read from outside, constants included."""
+    if bodies := list(node.bodies.values()):
+        nodes = [inner for body in bodies for inner in body.nodes]
+        defined = {*(name for body in bodies for name in body.inputs), *(name for n in nodes for name in n.outputs)}
+        read = [*(name for inner in nodes for name in inner.reads), *(name for body in bodies for name in body.outputs)]
+        node.captures = [name for name in dict.fromkeys(read) if name not in defined]
 
 
 def set_attributes(node: Node, **attributes: Any) -> None:

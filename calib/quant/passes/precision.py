@@ -64,6 +64,14 @@ def worth(plan: QuantPlan, decibels: Floats | float) -> Floats:
     return np.minimum(decibels, GOOD) - (urgency(plan) - 1) * np.maximum(POOR - decibels, 0)
 
 
+def spent(plan: QuantPlan) -> float:
+    """What the layers that were spared as sensitive cost, in dB."""
+    spared = [layer for layer, decided in plan.layers.items() if decided.reason == SENSITIVE]
+    work = sum(map(plan.work, spared)) / (sum(map(plan.work, plan.layers)) or 1)
+    floats = sum(layer.weight.size for layer in spared if plan.layers[layer].mode == "float")
+    return ALL_WORK * work + ALL_WEIGHTS * floats / sum(layer.weight.size for layer in plan.layers)
+
+
 def urgency(plan: QuantPlan) -> float:
     """See `URGENCY`."""
     work = sum(map(plan.work, plan.layers)) or 1.0

@@ -43,10 +43,10 @@ class Goal(NamedTuple):
         return "" if self.asked else card.broken
 
 
-def reach(plan: QuantPlan, goal: Goal, trials: Sequence[Trial], watch: Watcher) -> QuantPlan:
+def reach(plan: QuantPlan, goal: Goal, trials: Sequence[Trial], watch: Watcher, reason: str = "") -> QuantPlan:
     """The plan with the fewest reliefs, from the top of their ranking, that meets the goal in every trial."""
     flag = "--min-sqnr" if goal.min_sqnr is not None else "--max-drop"
-    ranked = precision.reliefs(plan, f"to reach {flag}" if goal.asked else "to repair the model")
+    ranked = precision.reliefs(plan, reason or (f"to reach {flag}" if goal.asked else "to repair the model"))
     # To leave every weight in float would meet any goal, and quantize nothing.
     if floats := [at for at, each in enumerate(ranked) if each.pins.weights]:
         del ranked[floats[-1]]

@@ -2,21 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from calib.core.errors import CalibError
 from calib.quant import pipeline
 from calib.quant.passes import precision
 from calib.quant.plan import QuantPlan
 from calib.quant.prepare.prepared import Prepared
 from calib.quant.search import fitting
+from calib.quant.search.goal import Goal, reach
 from calib.quant.search.progress import Status, Watcher
 from calib.quant.search.samples import KeptSample
 from calib.quant.search.trial import Bench, Trial
 from calib.quant.sensitivity.gains import Gains
 
-MOST_SCORED = 32
-"""Candidates are told apart on this many samples, unless a metric or labels need all."""
+MOST_SCORED = 16
+"""Candidates are told apart on this many samples, unless a metric or a carried state needs all."""
+DOUBTFUL, CLEAR_LEAD = 14.0, 1.0
+"""In dB: the SQNR under which other ranges are tried, and what they must gain."""
+MUCH_SPARED = 12.0
+"""In the dB by which `precision` prices speed and size."""
 RELIEF_COUNTS = (1, 3, 8)
 """How many of the most sensitive roundings are spared, in turn, while that is worth its cost."""
 
@@ -66,12 +73,15 @@ class Search:
         self._kept: list[str] = []
         self.watch(Status("Measuring the start", 0, 1))
         self._plan, self._score = start, self._trial.score(start)
+        self._cheaper = False
+        self._take_back()
         self._other_ranges()
         self._fit()
         self._spare()
         before = held.score(start).value
         after = held.score(self._plan).value if self._kept else before
-        if after < before:
+        # A plan that leaves less in float may be somewhat less accurate.
+        if after < (min(before - 6, precision.POOR) if self._cheaper else before):
             return start, Outcome(len(self.samples), len(held), before, before, [], unit, overruled=True)
         return self._plan, Outcome(len(self.samples), len(held), before, after, self._kept, unit)
 
@@ -86,16 +96,34 @@ class Search:
         return better
 
     def _other_ranges(self) -> None:
-        """The prediction that smoothing and ranges rest on can be wrong, so the plain ways get a try."""
+        """Where the result is poor, the prediction behind smoothing and ranges may be wrong, so plain ways get a try.
+
+        They need a clear lead, since samples that were recorded never show what a range leaves room for.
+        """
         config = self._plan.config
         smoothed = any(each.smoothed and not each.block_bits for each in self._plan.layers.values())
         changes = {"no smoothing": "smoothing"} if smoothed else {}
         changes |= {"minmax ranges": "range_search"} if self._plan.edges and not config.method else {}
         for done, (change, skipped) in enumerate(changes.items()):
-            if skipped not in config.skip:
+            if skipped not in config.skip and (self.bench.metric or self._score.value < DOUBTFUL):
                 self._report("Trying other ranges", done, len(changes))
                 other = replace(self._plan.config, skip=self._plan.config.skip | {skipped})
-                self._keep_if_better(pipeline.make(self.prepared, self.gains, other), change, 0.2)
+                self._keep_if_better(pipeline.make(self.prepared, self.gains, other), change, CLEAR_LEAD)
+
+    def _take_back(self) -> None:
+        """Where the prediction spared much, find by measuring how little would do nearly as well."""
+        start, sqnr = self._plan, self._score.card.sqnr
+        if self.bench.metric or precision.spent(start) < MUCH_SPARED:
+            return
+        plain = pipeline.make(self.prepared, self.gains, replace(start.config, skip=start.config.skip | {"precision"}))
+        with suppress(CalibError):  # It cannot be reached.
+            goal = Goal(min_sqnr=min(sqnr - 3, precision.POOR + 3))
+            plan = reach(plain, goal, [self._trial], self.watch, precision.SENSITIVE)
+            score = self._trial.score(plan)
+            gained = precision.worth(start, score.card.sqnr) - precision.worth(start, sqnr)
+            if gained > precision.spent(plan) - precision.spent(start):
+                self._plan, self._score, self._cheaper = plan, score, True
+                self._kept.append("less in float")
 
     def _fit(self) -> None:
         self._report("Fitting weights", 0, 100)
