@@ -1,23 +1,29 @@
-"""Calibrate Whisper's encoder and decoder by transcribing speech, with a greedy loop and a key/value cache.
+"""Calibrate Whisper's encoder and decoder by transcribing speech, quantize both, and check the transcripts.
 
     pip install transformers
-    python docs/transcribe.py speech.wav ...    # mono, 16-bit, at a multiple of 16 kHz
+    python docs/transcribe.py speech.wav ...    # at least 2: mono, 16-bit, at a multiple of 16 kHz
 
-`transcribe` is ordinary ONNX Runtime code: only the last lines of `main` know of calib.
+Every other recording is kept for the check. The models go to whisper-int8/.
+`transcribe` is ordinary ONNX Runtime code, with a greedy loop and a key/value cache: only `main` knows of calib.
 """
 
+import re
 import sys
 import wave
+from difflib import SequenceMatcher
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from onnxruntime import InferenceSession
 from transformers import AutoTokenizer, WhisperFeatureExtractor
 
 import calib
 
 REPO = "Xenova/whisper-tiny"
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+LEAST_AGREEMENT = 0.9
 
 
 def models() -> list[str]:
@@ -50,11 +56,28 @@ def transcribe(encoder: Any, decoder: Any, tokenizer: Any, speech: Any) -> str:
 
 
 def main() -> None:
-    tokenizer = AutoTokenizer.from_pretrained("openai/whisper-tiny")
-    with calib.Recorder(models()) as recorder:
-        for path in sys.argv[1:]:
-            print(transcribe(recorder.session(0), recorder.session(1), tokenizer, read_speech(path)))
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    tokenizer, paths = AutoTokenizer.from_pretrained("openai/whisper-tiny"), models()
+    recordings = [read_speech(path) for path in sys.argv[1:]]
+
+    with calib.Recorder(paths) as recorder:
+        for speech in recordings[::2]:
+            transcribe(recorder.session(0), recorder.session(1), tokenizer, speech)
     recorder.stats.save("whisper.h5")
+    print(calib.quantize(paths, "whisper.h5", "whisper-int8"), end="\n\n")
+
+    before = [InferenceSession(path) for path in paths]
+    after = [InferenceSession(Path("whisper-int8", Path(path).name)) for path in paths]
+    kept = total = 0
+    for speech in recordings[1::2]:
+        texts = [transcribe(encoder, decoder, tokenizer, speech) for encoder, decoder in (before, after)]
+        print(f"float:{texts[0]}\n int8:{texts[1]}")
+        wanted, found = (re.findall(r"\w+", text.lower()) for text in texts)
+        kept += sum(block.size for block in SequenceMatcher(None, wanted, found).get_matching_blocks())
+        total += max(len(wanted), len(found))
+    print(f"The transcripts agree on {kept} of {total} words.")
+    sys.exit(kept < LEAST_AGREEMENT * total)
 
 
 if __name__ == "__main__":

@@ -81,6 +81,28 @@ def test_a_tied_head_is_stored_once(tmp_path, weights, head, copies):
     assert sqnr(model, tmp_path / "q.onnx", TEST) > {"int8": 28, "int4": 20}[weights]
 
 
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_merged_decoders_branch_that_never_ran_shares_the_quantized_weights(tmp_path, weights):
+    merged = onnx.load(language_model(tmp_path / "plain.onnx"))
+    graph, branches = merged.graph, {}
+    for role in ("then_branch", "else_branch"):
+        body = onnx.helper.make_graph(graph.node, role, [], graph.output)
+        shared = {"input_ids", *(tensor.name for tensor in graph.initializer)}
+        for names in (side for node in body.node for side in (node.input, node.output)):
+            names[:] = [name if name in shared else f"{role}/{name}" for name in names]
+        body.output[0].name, branches[role] = f"{role}/logits", body
+    del graph.node[:]
+    graph.node.append(onnx.helper.make_node("If", ["use_cache_branch"], ["logits"], **branches))
+    graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
+    onnx.save(merged, model := tmp_path / "merged.onnx")
+    first, later = ([feed | {"use_cache_branch": np.array([cached])} for feed in TEST] for cached in (False, True))
+    result = calib.quantize(model, first, tmp_path / "q.onnx", weights=weights, search=True)
+    assert len(large(tmp_path / "q.onnx")) == 1
+    assert not result.floats
+    assert result.outcome.kept
+    assert min(sqnr(model, tmp_path / "q.onnx", feeds) for feeds in (first, later)) > 20
+
+
 def test_float16_stays_float16(tmp_path):
     model = language_model(tmp_path / "float.onnx", dtype=np.float16)
     result = calib.quantize(model, calib.record(model, windows(8)), tmp_path / "q.onnx", weights="int4")

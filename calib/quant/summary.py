@@ -99,7 +99,8 @@ class Quantization:
     @property
     def in_8_bits(self) -> list[str]:
         """The layers whose weights have 8 bits."""
-        return [each.name for each in self.decisions if (each.weight_encoding or {}).get("type", "").endswith("8")]
+        types = {each.name: each.weight_encoding["type"] for each in self.decisions if each.weight_encoding}
+        return [name for name, dtype in types.items() if dtype.endswith("8")]
 
     @property
     def smoothed(self) -> list[str]:
@@ -201,13 +202,13 @@ def layer_decisions(plan: QuantPlan) -> list[LayerDecision]:
         source = plan.input_encoding(layer).as_json() if edge else None
         if own := plan.rounds_own_input(layer):
             source = {"type": "int8", "block": plan.config.block_size, "dynamic": True}
-        lookup = decided.block_bits and layer.kind == "table"
+        integer = own or (decided.block_bits and layer.kind == "table")
         found.append(
             LayerDecision(
                 name=layer.name,
                 operator=layer.node.operator,
-                mode="integer" if own else decided.mode,
-                reason="" if own else "since it is a table" if lookup else decided.reason,
+                mode="integer" if integer else decided.mode,
+                reason="" if integer else decided.reason,
                 weights=0 if layer.weight_name in counted or decided.tied_to else layer.weight.size,
                 work=plan.work(layer),
                 input=layer.input,

@@ -11,8 +11,8 @@ from calib.quant.graph.layers import Layer
 from calib.quant.passes.regions import Region, Regions
 from calib.quant.plan import QuantPlan
 
-STRENGTH = 0.5
-"""The scale is (the input's root mean square / the weights') to this power."""
+STRENGTH = 0.3
+"""The scale is (the input's RMS / the weights' RMS) to this power. On SmolLM2, 0.4 and 0.5 do a little worse."""
 WORTHWHILE = 0.95
 """The share of the predicted error that may remain."""
 _FLOOR = 0.01
@@ -66,7 +66,7 @@ def _scale(plan: QuantPlan, sinks: list[Layer]) -> Floats | None:
     before, after = (
         np.add.reduceat(power / each, starts) @ np.add.reduceat(squares * each, starts) for each in (1, scale**2)
     )
-    return scale if after < WORTHWHILE * before else None
+    return np.asarray(scale) if after < WORTHWHILE * before else None
 
 
 def _weight_power(layer: Layer) -> Floats:

@@ -50,7 +50,10 @@ def _obstacle(plan: QuantPlan, layer: Layer) -> str:
         return f"since the weights are {layer.weight.dtype}, which has no quantized form"
     if np.isnan(plan.layers[layer].weight_harm):
         return "since the weights hold NaN or Inf"
-    if layer.output not in plan.profiles and layer.input not in plan.profiles:
+    # A merged decoder's branch that never ran shares its weights with the other. Floats would be a second copy.
+    users = [each for each in plan.graph.readers(layer.weight_name) if each is not layer.node]
+    others = [name for node in users for name in node.outputs[:1]]
+    if not any(name in plan.profiles for name in (layer.output, layer.input, *others)):
         return "since it was not recorded, or never ran"
     return ""
 

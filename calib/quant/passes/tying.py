@@ -4,7 +4,6 @@ import numpy as np
 
 from calib.core.encoding import Array
 from calib.quant.graph import layers
-from calib.quant.graph.layers import Layer
 from calib.quant.passes import language
 from calib.quant.plan import QuantPlan
 
@@ -34,11 +33,6 @@ def run(plan: QuantPlan) -> None:
                 if (factors != 1).any():
                     graph.follow(layer.node, "tied", "Mul", [graph.add_constant(f"{name}_columns", factors)])
             break
-
-
-def is_tied(plan: QuantPlan, head: Layer) -> bool:
-    """Whether a table is looked up in this layer's weights."""
-    return any(decided.tied_to is head for decided in plan.layers.values())
 
 
 def _column_factors(table: Array, head: Array) -> Array | None:

@@ -1,13 +1,12 @@
 """Fit a plan's weights and biases to samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from operator import add
 
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.storage import ArrayStore
-from calib.quant.passes import tying
 from calib.quant.plan import QuantPlan, RoundedWeights
 from calib.quant.search import gathering, hessians
 from calib.quant.search.samples import KeptSample
@@ -18,7 +17,10 @@ from calib.quant.weights import gptq
 def fitted(plan: QuantPlan, bench: Bench, samples: Sequence[KeptSample], advance: Callable[[float], None]) -> QuantPlan:
     """With GPTQ's weights, and biases that make up for the measured mean error. `advance` gets the share done."""
     plan, store = plan.copy(), ArrayStore()
-    groups = [group for group in layers.by_weight(plan.with_mode("integer", "weight-only")) if _gains(plan, group)]
+    sharers = {layer: group for group in layers.by_weight(plan.with_mode("integer", "weight-only")) for layer in group}
+    tied = {decided.tied_to for decided in plan.layers.values()}
+    recorded = [layer for layer, group in sharers.items() if layer.input in plan.profiles and _gains(plan, group, tied)]
+    groups = layers.by_weight(recorded)
     compensated: list[hessians.Hessian] = []
     for done, (group, sums) in enumerate(gathering.gather(plan, groups, bench, samples)):
         advance(done / len(groups))
@@ -31,15 +33,16 @@ def fitted(plan: QuantPlan, bench: Bench, samples: Sequence[KeptSample], advance
                 compensated, compensation = seen, gptq.Compensation.of(reduce(add, (each.matrix() for each in seen)))
             integers = gptq.integers(first, weight, rounded.encoding, compensation)
             rounded = RoundedWeights(rounded.encoding, store.keep(integers), "gptq")
-        for layer, each in zip(group, sums, strict=True):
+        for layer in sharers[first]:
             plan.update(layer, weights=rounded)
+        for layer, each in zip(group, sums, strict=True):
             if plan.layers[layer].bias_shift is not None and each.count:
                 (exact, actual), restored = each.means, rounded.encoding.dequantize(rounded.integers.load())
                 plan.update(layer, bias_shift=layer.response(weight, exact) - layer.response(restored, actual))
     return plan
 
 
-def _gains(plan: QuantPlan, group: list[Layer]) -> bool:
+def _gains(plan: QuantPlan, group: list[Layer], tied: Collection[Layer | None]) -> bool:
     """Blocks of 8 bits have too little error to repay the time, and a table has no use for its head's adjustments."""
-    usable = all(each.regular and each.input in plan.profiles for each in group)
-    return usable and plan.layers[group[0]].block_bits != 8 and not tying.is_tied(plan, group[0])
+    first = group[0]
+    return first.regular and plan.layers[first].block_bits != 8 and first not in tied

@@ -38,7 +38,7 @@ def gather(
     runner = stages.Stages(plan.graph, wanted, feeds, on_cpu, bench.memory // 8) if staged else None
     for stage, batch in enumerate(batches):
         views = {_view(plan, layer): layer for group in batch for layer in group}
-        sums = {view: Hessian(plan, layer, -(-hessians.ROWS // len(samples))) for view, layer in views.items()}
+        sums = {view: Hessian(plan, layer, len(samples)) for view, layer in views.items()}
         if runner:
             for values in runner.run(stage):
                 for view, layer in views.items():
