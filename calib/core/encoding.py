@@ -53,11 +53,11 @@ class Encoding:
 
     @classmethod
     def of_peaks(cls, peaks: Array, limit: int = 127) -> Self:
-        """Symmetric int8, or int16 if `limit` needs that, in which each of these magnitudes becomes `limit`."""
+        """Symmetric int8, in which each of these magnitudes becomes `limit`."""
         # A channel of zeros gets a scale that is small, but whose product with another does not underflow.
         largest = peaks.max() or 1.0
         scale = np.where(peaks > largest * 1e-12, peaks, largest * 1e-6) / limit
-        return cls.of_scale(np.maximum(scale, 1e-30), "int8" if limit < 128 else "int16", limit)
+        return cls.of_scale(np.maximum(scale, 1e-30), "int8", limit)
 
     @classmethod
     def of_scale(cls, scale: Array, dtype: str, limit: int) -> Self:

@@ -36,7 +36,7 @@ class Pins:
     weights: dict[int, str] = field(default_factory=dict)
     """Why a layer's weights stay in float, by its position among the layers. Those that have 4 bits get 8."""
     wide: dict[str, str] = field(default_factory=dict)
-    """Why a tensor or a layer's weights have 16 bits, by their names in one plan's graph, after smoothing."""
+    """Why a tensor has 16 bits, by its name in one plan's graph, after smoothing."""
 
     def __or__(self, other: "Pins") -> "Pins":
         return Pins(self.tensors | other.tensors, self.weights | other.weights, self.wide | other.wide)
@@ -165,10 +165,6 @@ class QuantPlan:
     def input_encoding(self, layer: Layer) -> Encoding:
         """Of the input of a layer that runs in integers."""
         return self.operand_encoding(layer.node, 0 if layer.side else 1)
-
-    def weight_bits(self, layer: Layer) -> int:
-        """8, unless its weights were widened."""
-        return 16 if layer.weight_name in self.pins.wide else 8
 
     def past_activation(self, name: str) -> str:
         """The result of the activation function that a rounding of this tensor absorbs, or else the tensor."""

@@ -247,10 +247,9 @@ def formats(plan: QuantPlan) -> str:
     types = " and ".join(sorted({plan.encoding(name).dtype for name in plan.edges}, key=len)) or "float"
     limits = {each.weights.encoding.levels[1] for each in plan.layers.values() if each.weights}
     reduced = ", in 7 bits so that sums cannot saturate" * (min(limits) < 127)
-    weights = "int8" + " and int16" * any(plan.weight_bits(layer) == 16 for layer in plan.layers)
     unit = "tensor" if plan.config.per_tensor else "channel"
     symmetric = "symmetric " * (plan.config.symmetric and bool(plan.edges))
-    return f"{symmetric}{types} activations, {weights} weights per {unit}{reduced}"
+    return f"{symmetric}{types} activations, int8 weights per {unit}{reduced}"
 
 
 def integer_notes(plan: QuantPlan, ports: Mapping[str, Mapping[str, Any]]) -> list[str]:

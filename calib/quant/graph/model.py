@@ -37,6 +37,8 @@ class ModelGraph:
         """For a tensor, the names in the user's file of others that had the same values, and were removed."""
         self.defaults: dict[str, Constant] = {}
         """The values of the inputs that a caller may leave out."""
+        self.ir_version: int = model.proto.ir_version
+        """The version of ONNX's format to write, unless the opsets need a later one."""
         self._taken: set[str] = set(constants)
         self._repeats: dict[str, int] = defaultdict(int)
         self.reindex()

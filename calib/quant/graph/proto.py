@@ -30,7 +30,7 @@ def skeleton(graph: ModelGraph) -> tuple[ModelProto, dict[str, Constant]]:
     source = graph.model.proto
     opsets = [helper.make_opsetid(domain, version) for domain, version in graph.opsets.items()]
     # Before version 4 of the format, every initializer had to be an input too.
-    version = max(source.ir_version, helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
+    version = max(graph.ir_version, helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
     proto = ModelProto(ir_version=version, opset_import=opsets, metadata_props=source.metadata_props)
     proto.domain, proto.model_version, proto.doc_string = source.domain, source.model_version, source.doc_string
     graph.nodes()

@@ -42,9 +42,6 @@ def run(plan: QuantPlan) -> None:
         if layer and layer.kind == "table":
             rows = _lazily(layer.weight, plan.encodings[layer.output])
             plan.update(layer, mode="weight-only", reason=placement.LOOKED_UP, weights=rows, weight_harm=0.0)
-        elif layer and (rounded := plan.layers[layer].weights) and rounded.encoding.bits != plan.weight_bits(layer):
-            widened = nearest.encoding(plan, [layer], layer.weight.load())
-            plan.update(layer, weights=_lazily(layer.weight, widened), bias_shift=None)
 
 
 def is_pinned(plan: QuantPlan, name: str) -> bool:
@@ -61,7 +58,7 @@ def is_held(plan: QuantPlan, operation: Operation) -> bool:
 
 def wide_operations(plan: QuantPlan, found: IntegerGraph) -> set[Operation]:
     """Those that run in 16 bits, since they read or write a tensor that is pinned to that."""
-    wide = {each for each in found.operations if each.layer and plan.weight_bits(each.layer) > 8}
+    wide = set[Operation]()
     for name, (source, readers) in found.roundings.items():
         if is_pinned(plan, name):
             wide.update(filter(None, (source, *readers)))

@@ -1,4 +1,4 @@
-"""Mixed precision: rank the tensors and weights by how much 16 bits would gain, for what they cost.
+"""Mixed precision: rank the tensors by how much 16 bits would gain, for what they cost.
 
 A tensor is widened by widening the operations that write and read it. Its neighbours then cost less, since they share
 those operations, so wide tensors gather in runs with few conversions between them.
@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib.quant.graph import layers
 from calib.quant.integer import encodings
 from calib.quant.integer.operations import Operation, analyze
 from calib.quant.plan import Pin, Pins, QuantPlan
@@ -22,7 +21,7 @@ ALL_LAYERS = 30.0
 ALL_OTHERS = 3.0
 """Likewise for every operation without weights, and for converting every tensor once."""
 ALL_WEIGHTS = 30.0
-"""Likewise for storing every weight in 16 bits."""
+"""Likewise for storing every table in 16 bits, as a share of all weights."""
 POOR, GOOD = 24.0, 36.0
 """Predicted dB. Under the first, each dB counts `URGENCY` times. Over the second, more is worth nothing."""
 URGENCY = 3.0
@@ -30,7 +29,7 @@ _FREE = 1e-6
 
 
 class Widening(NamedTuple):
-    """16 bits for one tensor, or for one layer's weights."""
+    """16 bits for one tensor."""
 
     pins: Pins
     harm: float
@@ -43,7 +42,10 @@ def choose(plan: QuantPlan) -> Pins:
     """As many of the best widenings as are worth their cost."""
     best = ranked(plan, "as the most sensitive")
     costs = np.cumsum([0.0, *(each.cost for each in best)])
-    left = np.cumsum([0.0, *(each.harm for each in reversed(best))])[::-1]
+    left = (
+        sum(plan.layers[each].weight_harm for each in plan.with_mode("integer"))
+        + np.cumsum([0.0, *(each.harm for each in reversed(best))])[::-1]
+    )
     decibels = -10 * np.log10(left.clip(1e-30))
     worth = decibels.clip(max=GOOD) - (URGENCY - 1) * (POOR - decibels).clip(0)
     return Pins(wide={name: why for each in best[: np.argmax(worth - costs)] for name, why in each.pins.wide.items()})
@@ -51,7 +53,7 @@ def choose(plan: QuantPlan) -> Pins:
 
 def ranked(plan: QuantPlan, reason: str) -> list[Widening]:
     """Best first. Each one's cost is what it adds to those before it."""
-    return _Ranking(plan).ranked(reason) if plan.config.mixed or plan.config.dtype == plan.target.wide else []
+    return _Ranking(plan).ranked(reason) if plan.config.mixed else []
 
 
 def for_redraft(plan: QuantPlan) -> Pins:
@@ -82,21 +84,14 @@ class _Ranking:
 
     def ranked(self, reason: str) -> list[Widening]:
         plan = self.plan
-        # For each tensor or weights that could be widened: the harm that it would save, its operations, its own cost.
         options = {
-            name: (plan.harms[name] + self._constants_harm(name), operations, 0.0)
+            name: operations
             for name, operations in self.touching.items()
-            if not self.wide.issuperset(operations)
+            if not self.wide.issuperset(operations) and not any(encodings.is_held(plan, each) for each in operations)
         }
-        by_layer = {operation.layer: operation for operation in self.found.operations}
-        for sharing in layers.by_weight(plan.with_mode("integer")):
-            if plan.weight_bits(sharing[0]) == 8:
-                harm = sum(plan.layers[each].weight_harm for each in sharing)
-                size = ALL_WEIGHTS * (sharing[0].weight.size / self.all_weights + 0.1 / len(plan.layers))
-                options[sharing[0].weight_name] = harm, [by_layer[each] for each in sharing], size
-        options = {n: each for n, each in options.items() if not any(encodings.is_held(plan, op) for op in each[1])}
+        harms = {name: plan.harms[name] + self._constants_harm(name) for name in options}
         users: dict[Operation, list[str]] = {}
-        for name, (_, operations, _) in options.items():
+        for name, operations in options.items():
             for operation in operations:
                 users.setdefault(operation, []).append(name)
 
@@ -104,17 +99,15 @@ class _Ranking:
 
         def offer(names: Iterable[str]) -> None:
             for name in filter(options.__contains__, names):
-                harm, operations, own = options[name]
-                cost, latest[name] = max(own + self._cost(operations), _FREE), next(order)
-                heapq.heappush(queue, (-harm / cost, latest[name], name, cost))
+                cost, latest[name] = max(self._cost(options[name]), _FREE), next(order)
+                heapq.heappush(queue, (-harms[name] / cost, latest[name], name, cost))
 
         offer(options)
         while queue:
             _, version, name, cost = heapq.heappop(queue)
             if version == latest[name]:
-                harm, operations, _ = options.pop(name)
-                found.append(Widening(Pins(wide={name: reason}), harm, cost))
-                added = [each for each in operations if each not in self.wide]
+                found.append(Widening(Pins(wide={name: reason}), harms[name], cost))
+                added = [each for each in options.pop(name) if each not in self.wide]
                 self.wide.update(added)
                 near = (each for op in added for tensor in sorted(self.tensors[op]) for each in self.touching[tensor])
                 offer(dict.fromkeys(name for each in near for name in users.get(each, ())))

@@ -7,7 +7,7 @@ in integers, by the target's rules.
 from calib.exec.graph.nodes import Node
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.model import OUTSIDE
-from calib.quant.passes import costs, dynamic_scaling
+from calib.quant.passes import branches, costs, dynamic_scaling
 from calib.quant.plan import Edge, QuantPlan
 
 NOT_FASTER = "since integer kernels would not be faster"
@@ -56,6 +56,7 @@ def _edges(plan: QuantPlan) -> dict[str, Edge]:
         edges.setdefault(layer.input, Edge([], layer.input, False)).readers.append(node)
     nodes = graph.nodes()
     leads_on = before_layers(plan, nodes)
+    branches.add_edges(plan, nodes, edges, leads_on)
     # For each tensor that nothing sees unrounded, the one whose range it is rounded to.
     grids: dict[str, str] = {}
     for node in nodes:

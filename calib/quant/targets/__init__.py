@@ -1,10 +1,10 @@
 """What each runtime takes and runs fast, in a file for each. No pass names a runtime: it asks the `Target`."""
 
 from calib.core.errors import CalibError
-from calib.quant.targets import onnxruntime_cpu, qnn, tensorrt
+from calib.quant.targets import npu, onnxruntime_cpu, openvino, qnn, tensorrt
 from calib.quant.targets.target import Target
 
-TARGETS = {target.name: target for target in (*onnxruntime_cpu.TARGETS, tensorrt.TARGET, qnn.TARGET)}
+TARGETS = {target.name: target for target in (*onnxruntime_cpu.TARGETS, tensorrt.TARGET, openvino.TARGET, qnn.TARGET, npu.TARGET)}
 
 
 def look_up(name: str) -> Target:

@@ -24,7 +24,10 @@ RULES = {
     **dict.fromkeys(_MOVING.split(), OperatorRule("shared")),
     **dict.fromkeys((*operators.LOGICAL, "ArgMax", "ArgMin", "IsNaN"), OperatorRule("exact")),
 }
-"""Erf and Mish are refused. The simulator gave wrong results for Log at 16 bits, and for CumSum at 8."""
+"""Erf and Mish are refused. The simulator gave wrong results for Log at 16 bits, and for CumSum at 8.
+
+Weights keep 8 bits. With 16, the simulator lost up to 10 dB on a model whose channels differ widely in size.
+"""
 
 TARGET = Target(
     "qnn",

@@ -24,6 +24,9 @@ class OperatorRule(NamedTuple):
     """Whether it can run in 16 bits."""
     applies: Callable[[Node], bool] | None = None
     """For a layer whose integer kernel takes only some of the operator's options, whether it takes this one's."""
+    reads: Literal["float", "all", "branch"] = "float"
+    """For an operator without weights, beside a convolution: whether it wants all of its inputs rounded, or only the
+    one that does not come straight from that convolution, as on a residual branch."""
 
 
 class Speeds(NamedTuple):

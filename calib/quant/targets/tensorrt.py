@@ -19,7 +19,11 @@ def name_types(graph: ModelGraph, shapes: Shapes) -> None:
 TARGET = Target(
     "tensorrt",
     "TensorRT",
-    dict.fromkeys(("Conv", "ConvTranspose", "MatMul", "Gemm"), OperatorRule("float")),
+    {
+        **dict.fromkeys(("Conv", "ConvTranspose", "MatMul", "Gemm"), OperatorRule("float")),
+        # A convolution fuses with the Add after it, and gives int8, only if the residual input is rounded.
+        "Add": OperatorRule("float", reads="branch"),
+    },
     activations="int8",
     symmetric=True,
     types=("int8",),

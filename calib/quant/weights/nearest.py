@@ -16,7 +16,6 @@ def encoding(plan: QuantPlan, sharing: list[Layer], weight: Array) -> Encoding:
     integer = [layer for layer in sharing if plan.layers[layer].mode == "integer"]
     inputs = [plan.input_encoding(layer) for layer in integer]
     limit = plan.target.weight_limit if any(each.bits == 8 for each in inputs) else 127
-    limit = 32767 if plan.weight_bits(sharing[0]) == 16 else limit
     # An NPU takes scales by channel only for the plain kinds of layer.
     whole = plan.config.per_tensor or (plan.target.all_integer and not (sharing[0].regular and sharing[0].side))
     chosen = Encoding.of_peaks(peaks(weight, tuple(range(weight.ndim)) if whole else sharing[0].summed_axes), limit)
