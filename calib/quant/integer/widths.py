@@ -5,8 +5,8 @@ those operations, so wide tensors gather in runs with few conversions between th
 """
 
 import heapq
+import itertools
 from collections.abc import Iterable, Sequence
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +22,10 @@ ALL_OTHERS = 3.0
 """Likewise for every operation without weights, and for converting every tensor once."""
 ALL_WEIGHTS = 30.0
 """Likewise for storing every table in 16 bits, as a share of all weights."""
-POOR, GOOD = 24.0, 36.0
-"""Predicted dB. Under the first, each dB counts `URGENCY` times. Over the second, more is worth nothing."""
-URGENCY = 3.0
+BUDGET, PAST_BUDGET = 0.2, 4.0
+"""Once this share of the layers' work has 16 bits, more costs so many times as much."""
+ERROR_COST = 260.0
+"""What an error as large as the output would cost. At 20 dB, a gain of 1 dB is then worth a cost of 3; at 30 dB, 1."""
 _FREE = 1e-6
 
 
@@ -46,9 +47,8 @@ def choose(plan: QuantPlan) -> Pins:
         sum(plan.layers[each].weight_harm for each in plan.with_mode("integer"))
         + np.cumsum([0.0, *(each.harm for each in reversed(best))])[::-1]
     )
-    decibels = -10 * np.log10(left.clip(1e-30))
-    worth = decibels.clip(max=GOOD) - (URGENCY - 1) * (POOR - decibels).clip(0)
-    return Pins(wide={name: why for each in best[: np.argmax(worth - costs)] for name, why in each.pins.wide.items()})
+    count = np.argmin(costs + ERROR_COST * np.sqrt(left))
+    return Pins(wide={name: why for each in best[:count] for name, why in each.pins.wide.items()})
 
 
 def ranked(plan: QuantPlan, reason: str) -> list[Widening]:
@@ -95,7 +95,7 @@ class _Ranking:
             for operation in operations:
                 users.setdefault(operation, []).append(name)
 
-        queue, latest, order, found = list[tuple[float, int, str, float]](), dict[str, int](), count(), list[Widening]()
+        queue, latest, order, found = list[tuple[float, int, str, float]](), dict[str, int](), itertools.count(), list[Widening]()
 
         def offer(names: Iterable[str]) -> None:
             for name in filter(options.__contains__, names):
@@ -103,11 +103,14 @@ class _Ranking:
                 heapq.heappush(queue, (-harms[name] / cost, latest[name], name, cost))
 
         offer(options)
+        spent = self._share(filter(self.wide.__contains__, self.found.operations))
         while queue:
             _, version, name, cost = heapq.heappop(queue)
             if version == latest[name]:
-                found.append(Widening(Pins(wide={name: reason}), harms[name], cost))
                 added = [each for each in options.pop(name) if each not in self.wide]
+                before, spent = spent, spent + self._share(added)
+                cost += ALL_LAYERS * (PAST_BUDGET - 1) * max(spent - max(before, BUDGET), 0)
+                found.append(Widening(Pins(wide={name: reason}), harms[name], cost))
                 self.wide.update(added)
                 near = (each for op in added for tensor in sorted(self.tensors[op]) for each in self.touching[tensor])
                 offer(dict.fromkeys(name for each in near for name in users.get(each, ())))
@@ -127,7 +130,11 @@ class _Ranking:
         layer, cost = operation.layer, max(self.conversion_costs[name] for name in self.tensors[operation])
         if layer and layer.kind == "table":
             return cost + ALL_WEIGHTS * layer.weight.size / self.all_weights
-        return cost + (ALL_LAYERS * self.plan.work(layer) / self.all_work if layer else 0.0)
+        return cost + ALL_LAYERS * self._share([operation])
+
+    def _share(self, operations: Iterable[Operation]) -> float:
+        """Of all layers' work."""
+        return sum(self.plan.work(each.layer) for each in operations if each.layer) / self.all_work
 
     def _constants_harm(self, name: str) -> float:
         """Of rounding the constants of the operation that gives a tensor, which has them at its own width."""
