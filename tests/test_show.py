@@ -153,7 +153,7 @@ def test_every_verb_takes_the_files_of_one(cli, example_dump, tmp_path):
 
 def test_looking_at_a_dump_imports_no_runtime(example_dump, tmp_path):
     script = """import sys
-from calib_cli.main import app
+from calib_cli.app import app
 dump = sys.argv[1]
 for arguments in (["--help"], ["show", dump, "--method", "mse"], ["diff", dump, dump], ["report", dump]):
     app(arguments, standalone_mode=False)

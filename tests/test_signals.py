@@ -7,8 +7,9 @@ import sys
 import threading
 from itertools import count
 
+import onnx
 import pytest
-from cases import build
+from cases import W, build
 from runs import assert_same_dump, left_in, samples
 from stored import contents, fill, model_files
 
@@ -40,6 +41,10 @@ def out(tmp_path):
 
 def is_write(frame, event, function):
     return event == "c_call" and function.__name__ in WRITES and not isinstance(function.__self__, str | bytes)
+
+
+def is_rename(frame, event, function):
+    return is_write(frame, event, function) and function.__name__ in ("fsync", "replace")
 
 
 def stopped_at(moment, stop, action, is_moment=is_write):
@@ -100,6 +105,28 @@ def test_a_signal_at_every_write(model, out, tmp_path, verb):
                 shutil.rmtree(checkpoint)
         assert left_in(out.parent) == ["result"]
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("verb", ["quantize", "compare"])
+def test_a_signal_at_every_rename_of_several_outputs(save, out, verb):
+    model = save(build("g (float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }", w=W))
+    page, dump = out.with_name("page"), out.with_name("dump")
+    write = {
+        "quantize": lambda: calib.quantize(model, samples(8), out, save_stats=dump, report=page, workers=1),
+        "compare": lambda: calib.compare(model, model, samples(2), report=page),
+    }[verb]
+    write()
+    names, stages = left_in(out.parent), set()
+    for moment in count():
+        fill(out.parent, dict.fromkeys(names, b""))
+        if not stopped_at(moment, STOPS[moment % 3], write, is_rename):
+            break
+        assert left_in(out.parent) == names
+        stages.add(len(written := [name for name, content in contents(out.parent).items() if content]))
+        assert "page" not in written or page.read_text().rstrip().endswith("</html>")
+        assert "dump" not in written or calib.load(dump).samples
+        assert "result" not in written or onnx.load(out).graph.node
+    assert stages == set(range(len(names) + 1))
 
 
 @pytest.mark.parametrize("was_apart", [False, True])
@@ -209,3 +236,23 @@ def test_the_command_ends_with_the_signals_status(model, out, tmp_path, stop):
     result = subprocess.run([sys.executable, "-c", COMMAND, *arguments], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (128 + stop, "", "")
     assert (left_in(out.parent), out.read_bytes()) == (["result"], b"")
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        "sys.addaudithook(lambda event, of: event == 'import' and of[0] == 'typer' and interrupt())",
+        "atexit.register(interrupt)",
+    ],
+    ids=["starting", "ending"],
+)
+def test_ctrl_c_outside_the_work_gives_no_traceback(arrange):
+    script = f"""
+import atexit, signal, sys
+interrupt = lambda: signal.raise_signal(signal.SIGINT)
+{arrange}
+from calib_cli.main import main
+main()
+"""
+    result = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
