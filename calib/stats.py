@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from calib.core.errors import CalibError, UnknownTensorError, needs_extra
 from calib.core.estimates import RoundingEstimates, estimate
 from calib.core.findings.finding import Finding
 from calib.core.histogram import Floats
-from calib.core.keys import Key
+from calib.core.keys import KINDS, Key
 from calib.core.ranges import Override, Range, Ranges, choose_all
 from calib.io import dumpfile, outputs
 
@@ -63,7 +64,7 @@ class KeyedMap(Mapping[Position, TensorStats]):
         self._kind, self._tensors, self._skipped = kind, tensors, skipped
 
     def __getitem__(self, position: Position) -> TensorStats:
-        if not isinstance(position, tuple) or len(position) not in (3, 4):
+        if not isinstance(position, tuple) or len(position) not in (3, 4) or not _are_integers(position):
             raise UnknownTensorError(f"{self._kind} takes (model, subgraph, position), not {position!r}")
         key = Key(self._kind, *position)
         if _position(key) in self._tensors:
@@ -85,6 +86,8 @@ class Stats:
     """The statistics of a recording. Index it by tensor name, or iterate over its tensors in graph order."""
 
     def __init__(self, dump: Dump, path: Path | None = None) -> None:
+        if not isinstance(dump, Dump):
+            raise CalibError(f"a Stats comes from calib.record or calib.load, and is not made from {dump!r}")
         self.dump = dump
         self.path = path
         """The file that holds this dump, if one does."""
@@ -180,9 +183,11 @@ class Stats:
         dumpfile.write(Path(path), self.dump)
 
     def __getitem__(self, name: str | Key) -> TensorStats:
-        if isinstance(name, Key):
+        if isinstance(name, Key) and name.kind in KINDS:
             keyed: KeyedMap = getattr(self, name.kind)
             return keyed[name[1:]]
+        if not isinstance(name, str):
+            raise UnknownTensorError(f"a tensor is looked up by its name or its key, not by {name!r}")
         rows = self.dump.catalog.rows_by_name.get(name)
         if rows is None:
             raise UnknownTensorError(self._why_unknown(name))
@@ -192,7 +197,9 @@ class Stats:
         return self._tensors[rows[0]]
 
     def __contains__(self, name: object) -> bool:
-        return name in self.dump.catalog.rows_by_name
+        if isinstance(name, Key):
+            return name.kind in KINDS and name[1:] in getattr(self, name.kind)
+        return isinstance(name, str) and name in self.dump.catalog.rows_by_name
 
     def __iter__(self) -> Iterator[TensorStats]:
         return iter(self._tensors)
@@ -228,8 +235,12 @@ class Stats:
         for tensor in self.skipped:
             if tensor.name == name:
                 return f"{name!r} was not recorded: {tensor.skipped}"
-        close = get_close_matches(str(name), self.dump.catalog.rows_by_name)
+        close = get_close_matches(name, self.dump.catalog.rows_by_name)
         return f"no tensor is named {name!r}" + (f"; the nearest are {', '.join(map(repr, close))}" if close else "")
+
+
+def _are_integers(values: tuple[object, ...]) -> bool:
+    return all(isinstance(value, Integral) for value in values)
 
 
 def _position(key: Key) -> Position:

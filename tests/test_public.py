@@ -52,6 +52,8 @@ def calls(save, tmp_path):
     return {
         "record": (calib.record, {"model": model, "data": data}),
         "compare": (calib.compare, {"model": model, "quantized": model, "data": data}),
+        "quantize": (calib.quantize, {"model": model, "stats": stats, "out": out}),
+        "quantize data": (calib.quantize, {"model": model, "stats": data, "out": out}),
         "plan": (calib.plan, {"model": model}),
         "load": (calib.load, {"path": out}),
         "diff": (calib.diff, {"a": stats, "b": stats}),
@@ -88,6 +90,23 @@ def test_every_parameter_refuses_a_wrong_type(calls, wrong):
     assert not escaped
 
 
+@pytest.mark.parametrize("wrong", [["x"], {}, slice(2), 0, ([0], 0, 0), calib.Key("dump", 0, 0, 0)], ids=repr)
+def test_a_lookup_refuses_a_wrong_type(example_dump, wrong):
+    stats = calib.load(example_dump)
+    for holder in (stats, stats.ops):
+        assert wrong not in holder
+        with pytest.raises(calib.CalibError):
+            holder[wrong]
+    with pytest.raises(calib.CalibError, match=r"calib\.load"):
+        calib.Stats(wrong)
+
+
+def test_whatever_can_be_looked_up_is_in_the_stats(example_dump):
+    stats = calib.load(example_dump)
+    assert all(tensor.key in stats and tensor.name in stats for tensor in stats)
+    assert calib.Key("ops", 0, 0, 999) not in stats
+
+
 @pytest.mark.parametrize("name", ["overrides", "symmetric", "power_of_two", "bits"])
 def test_range_options_refuse_a_wrong_type(example_dump, tmp_path, name):
     with pytest.raises(calib.CalibError, match=name):
@@ -122,6 +141,8 @@ def test_a_model_in_memory_is_as_good_as_its_file(save, tmp_path, temporary, mon
     assert_identical(stats, calib.record(save(proto), data))
     assert [choice.tensor.name for choice in calib.plan(proto).choices] == ["x", "y"]
     assert calib.export(stats, "csv", tmp_path / "ranges.csv", for_model=proto).written == ["x", "y"]
+    assert calib.quantize(proto, stats, tmp_path / "int8.onnx").layers
+    assert calib.compare(proto, onnx.load(tmp_path / "int8.onnx"), data, top=0).samples == len(data)
     assert not list(temporary.iterdir())
 
     recorder = calib.Recorder([proto])

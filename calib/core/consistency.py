@@ -9,6 +9,7 @@ import numpy as np
 from calib.core import shards
 from calib.core.dump import Dump
 from calib.core.errors import CalibError
+from calib.core.keys import KINDS
 
 _OPTION_TYPES: dict[str, tuple[type, type]] = {
     "minmax_only": (bool, object),
@@ -42,7 +43,7 @@ def check(dump: Dump) -> None:
     _within("subgraphs/model", (graph.model for graph in catalog.subgraphs), 0, len(catalog.models))
     _within("samples/dataset", np.unique(samples.dataset), 0, len(dump.datasets))
     _within("samples/first_nonfinite", np.unique(samples.first_nonfinite), -1, len(catalog.tensors))
-    if not {tensor.key.kind for tensor in tensors} <= {"ops", "inputs", "outputs"}:
+    if not {tensor.key.kind for tensor in tensors} <= set(KINDS):
         raise ValueError("tensors/kind holds an unknown kind")
     if any(histogram.bins.dtype != np.uint16 for histogram in totals.histograms[:1]):
         raise ValueError("histograms/bins is of the wrong type")

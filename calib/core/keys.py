@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+KINDS = ("ops", "inputs", "outputs")
+
 
 class Key(NamedTuple):
     """Where a tensor is defined. Prints as the expression that looks it up, such as `ops[0, 0, 12]`."""
