@@ -134,3 +134,11 @@ def test_a_released_dump_opens_whole(path, tmp_path):
         assert [(t.name, t.count) for t in stats] == list(
             zip(old["tensors/name"].asstr(), old["tensors/count"], strict=True)
         )
+
+
+def test_damaged_text_in_a_released_dump_does_not_hang(cli, tmp_path):
+    content = (RELEASED[0].parent / "v1-nan-first.h5").read_bytes()
+    size_of_first_text = content.index(b"GCOL") + 24
+    for at, bit in [(size_of_first_text + 1, 3), (2024, 5)]:  # Each makes HDF5 step into the heap's unused zeros.
+        (tmp_path / "flipped.h5").write_bytes(flipped(content, at, bit))
+        assert "damaged" in cli("show", "flipped.h5", status=1).stderr

@@ -22,7 +22,7 @@ from calib.core.sensitivity import Sensitivity
 from calib.core.totals import Totals
 from calib.io import columns
 from calib.io.columns import FLAGS, FLOATS, INTEGERS, TEXT, Shape, StoredColumn
-from calib.io.hdf5 import creating, open_to_read
+from calib.io.hdf5 import check_heaps, creating, open_to_read
 
 FORMAT, VERSION = "calib", 2
 HDF5_LAYOUT = ("v110", "v110")
@@ -111,6 +111,8 @@ def read(path: Path) -> Dump:
             raise CalibError(f"{path} is an HDF5 file, but not a dump that `calib record` wrote")
         if file.attrs["version"] > VERSION:
             raise CalibError(f"{path} has format version {file.attrs['version']}, past {VERSION}: upgrade calib")
+        if file.attrs["version"] < 2:  # Later versions have no text of variable length that needs to be read.
+            check_heaps(path)
         dump = _DumpReader(path, file).dump()
         consistency.check(dump)
         return dump

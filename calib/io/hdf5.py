@@ -2,7 +2,10 @@
 
 import atexit
 import io
+import mmap
 import os
+import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +38,24 @@ def open_with_links(path: Path, **cache: int) -> h5py.File:
     _flush_writers(path)
     # No handle is shared between drivers, and h5py's default is "sec2".
     return h5py.File(path, "r", driver="stdio", locking=False, **cache)
+
+
+def check_heaps(path: Path) -> None:
+    """Raise a ValueError if the objects in one of a file's global heaps do not add up to its size.
+
+    These heaps hold all text of variable length. They have no checksum, and HDF5 can loop forever in a damaged one.
+    """
+    header = struct.Struct("<H6xQ")  # An object's number and size. The heap's own header has its size in that place.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        for start in [found.start() for found in re.finditer(rb"GCOL\x01\0\0\0.{8}", content, re.DOTALL)]:
+            position, end = start + header.size, min(start + header.unpack_from(content, start)[1], len(content))
+            while position + header.size <= end:
+                number, size = header.unpack_from(content, position)
+                # Objects are padded to 8 bytes. Number 0 is the free space, whose size includes its header.
+                step = header.size + (size + 7) // 8 * 8 if number else size
+                if not 0 < step <= end - position:
+                    raise ValueError(f"the text at byte {position:,} has an impossible size")
+                position += step
 
 
 @atexit.register
