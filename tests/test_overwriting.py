@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import h5py
@@ -260,6 +260,45 @@ def test_a_folder_keeps_the_files_that_it_does_not_replace(folder):
         with pytest.raises(calib.CalibError, match="not a folder of models"):
             stage(other, first, kinds.QUANTIZED_FOLDER)
     assert left_in(folder) == ["int8"]
+
+
+def test_a_projects_settings_are_not_taken_for_an_earlier_outputs(folder):
+    fill(folder, before := {"config.json": b"mine"} | model_files("other.onnx"))
+    with pytest.raises(calib.CalibError, match=r"will not overwrite .*config\.json"):
+        stage(folder, model_files("m.onnx") | {"config.json": b"2"}, kinds.QUANTIZED_FOLDER)
+    assert contents(folder) == before
+
+
+def test_an_empty_folder_may_be_a_volume_and_may_get_the_dump_too(folder, stats):
+    fill(folder, hidden := {".DS_Store": b"1", ".staged.0.tmp/m.onnx": b"of a run that was killed"})
+    for weight in (1, 2):
+        with outputs.staging(folder, kinds.QUANTIZED_FOLDER) as staged:
+            assert staged.is_relative_to(folder)
+            stats.save(folder / "stats.h5")
+            fill(staged, new := model_files("m.onnx", weight))
+        assert contents(folder) == hidden | new | {"stats.h5": (folder / "stats.h5").read_bytes()}
+
+
+@pytest.mark.parametrize("name", ["a" * 300, "a\0b"], ids=["long", "null"])
+@pytest.mark.parametrize("writer", ["record", "save", "merge", "report", "ort"])
+def test_a_name_that_the_system_refuses(write, folder, writer, name):
+    with pytest.raises(calib.CalibError, match="cannot write"):
+        write(writer, folder / name)
+
+
+def test_each_output_of_quantize_follows_the_rule(example_model, example_data, folder):
+    own = {"out": folder / "int8.onnx", "save_stats": folder / "stats.h5", "report": folder / "page.html"}
+    for _ in range(2):
+        calib.quantize(example_model, example_data, limit=8, **own)
+    fill(folder, model_files("float.onnx", apart=True, producer="pytorch"))
+    before = contents(folder)
+    for keyword, name in product(own, before):
+        if folder / name != own[keyword]:
+            with pytest.raises(calib.CalibError, match="will not overwrite"):
+                calib.quantize(example_model, example_data, **{"out": folder / "new.onnx", keyword: folder / name})
+    with pytest.raises(calib.CalibError, match="real data"):
+        calib.quantize(example_model, None, folder / "new.onnx", random=2, save_stats=own["save_stats"])
+    assert contents(folder) == before
 
 
 @pytest.mark.parametrize("earlier", [False, True])

@@ -21,8 +21,11 @@ def replacing(out: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch(out: Path) -> Iterator[Path]:
-    """Give an unused path beside `out`, and remove the file or folder that is there when the block ends."""
-    path = _unused_beside(out)
+    """Give an unused path beside `out`, and remove the file or folder that is there when the block ends.
+
+    If `out` is a folder, the path is inside it: it may be a mounted volume, into which nothing can be renamed.
+    """
+    path = _unused_beside(out / "staged" if out.is_dir() else out)
     with interrupts.unwinding(), writing(out):
         try:
             yield path

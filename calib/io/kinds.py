@@ -67,7 +67,9 @@ def _is_quantized(path: Path) -> bool:
 
 
 def _holds_only_quantized(folder: Path) -> bool:
-    return {_is_quantized(model) for model in folder.rglob("*.onnx")} == {True}
+    # A hidden folder may hold the half-written model of a run that was killed.
+    models = (model for model in folder.rglob("*.onnx") if not model.relative_to(folder).parts[0].startswith("."))
+    return set(map(_is_quantized, models)) == {True}
 
 
 @contextmanager

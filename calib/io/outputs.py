@@ -21,6 +21,13 @@ _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 
 def check(out: Path, kind: OutputKind, inputs: Collection[Path] = (), *, force: bool = False) -> None:
     """Refuse an output that cannot be written or that breaks the rule. Call it before the work starts."""
+    if "\0" in str(out):
+        raise CalibError(f"cannot write {str(out)!r}: a path cannot hold a null character")
+    with atomic.writing(out):
+        _check(out, kind, inputs, force)
+
+
+def _check(out: Path, kind: OutputKind, inputs: Collection[Path], force: bool) -> None:
     if is_stream(out):
         if not kind.text:
             raise CalibError(f"cannot write {out}: it is not a regular file, and only text can go to a pipe or device")
@@ -63,9 +70,9 @@ def refusal(out: Path, reason: str) -> CalibError:
 
 
 def is_vacant(path: Path) -> bool:
-    """Whether nothing is there but at most an empty file or folder."""
+    """Whether nothing is there but at most an empty file, or a folder of hidden files such as .DS_Store."""
     if path.is_dir():
-        return not any(path.iterdir())
+        return all(entry.name.startswith(".") for entry in path.iterdir())
     return not path.exists() or not path.stat().st_size
 
 
@@ -95,7 +102,8 @@ def staging(out: Path, kind: OutputKind, inputs: Collection[Path] = (), *, force
 
     Write a model there, and its weights, if they are apart, beside it with ".data" added to the name. For a kind that
     is a folder, the path is an empty folder to fill. If the block ends well, all the files take their places together,
-    and a replaced model's ".data" goes with it. Files of other names in an existing folder stay.
+    and a replaced model's ".data" goes with it. Files of other names in an existing folder stay, and its other
+    files are replaced only together with a model, which shows that an earlier run wrote them.
     """
     with interrupts.unwinding():
         check(out, kind, inputs, force=force)
@@ -105,15 +113,19 @@ def staging(out: Path, kind: OutputKind, inputs: Collection[Path] = (), *, force
         if kind.folder:
             staged.mkdir()
         yield staged
-        check(out, kind, inputs, force=force)
         source, home = (staged, out) if kind.folder else (folder, out.parent)
         # Sorting puts each model before its weights.
         files = {home / file.relative_to(source): file for file in sorted(source.rglob("*")) if file.is_file()}
+        # The work may have taken long, and a folder may since have gained other outputs of the same command.
+        replaces_model = kind.folder and any(path.suffix == ".onnx" and path.is_file() for path in files)
+        if replaces_model or not kind.folder:
+            check(out, kind, inputs, force=force)
         old_weights = [_weights(path) for path in files if _has_weights(path)]
         for path in files:
             _check_place(path, inputs, is_folder=False)
-            if not (force or kind.folder or path == out or path in old_weights or is_vacant(path)):
-                raise refusal(path, f"it exists, and does not hold the weights of {out}")
+            if not (force or replaces_model or path == out or path in old_weights or is_vacant(path)):
+                role = "belong to a model that calib wrote" if kind.folder else f"hold the weights of {out}"
+                raise refusal(path, f"it exists, and does not {role}")
         atomic.move_in(files, [path for path in old_weights if path not in files and not _input_at(path, inputs)])
 
 
