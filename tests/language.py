@@ -83,4 +83,5 @@ def sqnr(original, quantized, feeds):
         np.concatenate([session.run(None, feed)[0].ravel() for feed in feeds]).astype(np.float64)
         for session in map(onnxruntime.InferenceSession, (original, quantized))
     )
-    return 10 * np.log10(wanted.var() / np.square(actual - wanted).mean())
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(wanted.var() / np.square(actual - wanted).mean())

@@ -192,3 +192,11 @@ def test_a_language_models_activations_are_scaled_at_run_time(tmp_path):
 def test_refusals(tmp_path, recorded, options, message):
     with pytest.raises(calib.CalibError, match=message):
         calib.quantize(*recorded, tmp_path / "q.onnx", **options)
+
+
+def test_layers_that_are_fitted_in_many_stages_get_the_same_weights(tmp_path, recorded):
+    """The smaller budget still holds every sample, but only one layer's sums at a time."""
+    for name, memory in (("whole", "1G"), ("staged", "1M")):
+        result = calib.quantize(*recorded, tmp_path / f"{name}.onnx", weights="int4", data=windows(32), memory=memory)
+        assert {each.weight_encoding["method"] for each in result.decisions[1:4]} == {"gptq"}
+    assert sqnr(tmp_path / "whole.onnx", tmp_path / "staged.onnx", TEST) > 40

@@ -88,3 +88,11 @@ def test_each_model_of_a_list_is_searched_on_its_own_inputs(tmp_path, pipeline):
     assert contents(tmp_path / "small").keys() == results.keys()
     with pytest.raises(calib.CalibError, match="named encoder, decoder"):
         calib.quantize(paths[:2], recorder.stats, tmp_path / "small", data=windows(4))
+
+
+def test_the_commands_take_a_folder_to_4_bits_and_compare_it(tmp_path, cli):
+    folder, text, out = model_folder(tmp_path / "float"), tmp_path / "text.txt", tmp_path / "small"
+    printed = cli("quantize", folder, text, "--limit", 16, "--weights", "int4", "--block-size", 16, "-o", out).stdout
+    assert "4-bit weights in blocks of 16" in printed
+    assert "held-back samples" in printed
+    assert "KL divergence" in cli("compare", folder, out, text, "--limit", 4).stdout

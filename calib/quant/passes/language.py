@@ -30,11 +30,13 @@ def is_dynamic(plan: QuantPlan) -> bool:
 
 def heads(plan: QuantPlan) -> list[Layer]:
     """The layers that give a score for each token of a vocabulary, and lead to no other layer."""
-    vocabularies = {layer.weight.shape[0] for layer in plan.layers if layer.kind == "table"}
+    vocabulary = max((layer.weight.shape[0] for layer in plan.layers if layer.kind == "table"), default=0)
+    # A model that reads pictures or sound can have as many classes.
+    takes_embeddings = not vocabulary and not any(layer.convolves for layer in plan.layers)
 
     def scores_tokens(layer: Layer) -> bool:
-        if any(size <= layer.outputs <= _PADDING * size for size in vocabularies):
-            return layer.outputs > layer.inputs
+        if not takes_embeddings:
+            return layer.inputs < layer.outputs and vocabulary <= layer.outputs <= _PADDING * vocabulary
         profile = plan.profiles.get(layer.output)
         of_sequences = profile is not None and profile.observed.rank != 2
         return of_sequences and layer.outputs >= max(_VOCABULARY, _WIDENING * layer.inputs)

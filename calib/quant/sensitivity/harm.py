@@ -175,7 +175,7 @@ def weight_harm(
 
     `gain` is by the layer's output channels, and `known` holds the largest weight of each if that is at hand.
     """
-    if layer.kind == "other" or layer.weight.dtype != np.float32:
+    if layer.kind == "other" or layer.weight.dtype not in (np.float32, np.float16):
         return 0.0
     largest = peaks(layer.weight.load(), layer.summed_axes).astype(np.float64) if known is None else known
     if not np.isfinite(largest).all():
