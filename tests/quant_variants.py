@@ -235,6 +235,28 @@ def einsum_alone():
 
 
 @case
+def einsum_heads():
+    layers = """q = Einsum <equation = "bsd,dhk->bshk"> (x, w) t = Tanh(q)
+        y = Einsum <equation = "bshk,hkd->bsd"> (t, u)"""
+    return alone(layers, (2, 8, 32), w=w(32, 4, 8, fan=32), u=w(4, 8, 32))
+
+
+@case
+def bias_that_masks_with_minus_inf():
+    bias = np.where(np.arange(24) % 3, 0, -np.inf).astype(F)
+    return alone("h = Gemm(x, w, b) y = Softmax(h)", (16, 32), w=w(32, 24), b=bias)
+
+
+@case
+def table_that_masks_with_the_lowest_float():
+    gaps = np.arange(32)[:, None] - np.arange(32)
+    text = """g (float[32,32] x, int64[32] at) => (float[32,32] y) {
+        h = MatMul(x, w) m = Gather(t, at) a = Add(h, m) s = Softmax(a) y = MatMul(s, w) }"""
+    samples = drawn(lambda rng: {"x": rng.normal(size=(32, 32)).astype(F), "at": np.arange(32)})
+    return build(text, w=w(32, 32), t=np.where(gaps < 0, np.finfo(F).min, -gaps / 4).astype(F)), *samples
+
+
+@case
 def bidirectional_gru():
     layer = 'y = GRU <hidden_size = 16, direction = "bidirectional"> (x, w, r, b)'
     return alone(layer, (5, 2, 8), 4, w=w(2, 48, 8, fan=8), r=w(2, 48, 16, fan=16), b=w(2, 96) / 4)

@@ -41,6 +41,9 @@ CONSTANTS = {
     "rois": F([[0, 0, 4, 5], [1, 1, 3, 3]]),
     "batches": ints(0, 1),
     "grid": w(2, 3, 3, 2),
+    "stops": ints(1, 3),
+    "cube": w(6, 7, 3),
+    "heads": w(2, 7, 3),
     "last": ints(-1),
     "around": w(4, 6, 7),
     "spreads": np.abs(w(4, 6, 7)) + 1,
@@ -50,6 +53,15 @@ OLD_FORMS = [
     (7, "y = Upsample <scales = [1.0,1.0,2.0,3.0]> (x)"),
     (7, 'y = Upsample <scales = [1.0,1.0,2.0,1.5], mode = "linear"> (x)'),
     (7, "y = BatchNormalization <spatial = 1> (x, g, b, b, g)"),
+    (8, "y = MeanVarianceNormalization(x)"),
+    (8, "y = MeanVarianceNormalization <across_channels = 1> (x)"),
+    (9, "y = ImageScaler <scale = 0.5, bias = [1.0,2.0,3.0,4.0]> (x)"),
+    (9, "y = Affine <alpha = 0.5, beta = 2.0> (x)"),
+    (9, "y = ScaledTanh <alpha = 0.5, beta = 2.0> (x)"),
+    (9, "y = ParametricSoftplus <alpha = 0.5, beta = 2.0> (x)"),
+    (9, "y = Crop <border = [1,2,0,1]> (x)"),
+    (9, "y = Crop <border = [1,2,0,0], scale = [3,4]> (x)"),
+    (9, "y = DynamicSlice(x, batches, stops)"),
     (9, "y = Upsample(x, odd)"),
     (9, 'y = Upsample <mode = "linear"> (x, odd)'),
     (9, "y = Slice <starts = [1,-4], ends = [3,100], axes = [1,3]> (x)"),
@@ -235,3 +247,24 @@ def test_a_fused_product_is_spelled_out(prepared, lines):
 )
 def test_scales_and_shifts_merge_into_their_layer(prepared, lines, shape, left):
     assert prepared(lines, shape) == left.split()
+
+
+@pytest.mark.parametrize(
+    ("equation", "operands", "shape", "rewritten"),
+    [
+        ("ab,bc->ac", "x, m", MATRIX, True),
+        ("oi, ...i -> ...o", "m, x", (2, 5, 8), True),
+        ("abcd,cde->abe", "x, cube", IMAGE, True),
+        ("...d,hdk->...kh", "x, heads", IMAGE, True),
+        ("...dc,cde->...e", "x, cube", (2, 7, 6), True),
+        ("ab,bc->ca", "x, m", MATRIX, False),
+        ("ab,bc", "x, m", MATRIX, False),
+        ("ab,bc->abc", "x, m", MATRIX, False),
+        ("ab,bc->c", "x, m", MATRIX, False),
+        ("ab,bb->a", "x, m", MATRIX, False),
+        ("ba,bc->ac", "x, m", MATRIX[::-1], False),
+        ("hbcd,hdk->hbck", "x, heads", IMAGE, False),
+    ],
+)
+def test_an_einsum_that_is_a_dense_layer_becomes_a_product(prepared, equation, operands, shape, rewritten):
+    assert ("Einsum" not in prepared(f'y = Einsum <equation = "{equation}"> ({operands})', shape, 12)) == rewritten

@@ -13,7 +13,6 @@ import calib
 
 LEAST_SQNR = 20.0
 LEVELS = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-NOT_YET = {"einsum_alone": "the weights of an Einsum stay in float"}
 
 
 def outputs(path, samples, fixed, level):
@@ -52,10 +51,9 @@ def interface(model):
     return ends, metadata, model.doc_string, model.graph.doc_string, model.model_version
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", CASES)
-def test_case(request, save, tmp_path, name):
-    if name in NOT_YET:
-        request.applymarker(pytest.mark.xfail(reason=NOT_YET[name]))
+def test_case(save, tmp_path, name):
     (model, samples, unseen), options = CASES[name](), OPTIONS[name]
     source, out, fixed = save(model), tmp_path / "int8.onnx", options.get("set", {})
     wanted, stats = outputs(source, unseen, fixed, LEVELS[0]), calib.record(source, samples, set=fixed)
@@ -79,3 +77,11 @@ def test_where_integers_do_not_pay_the_float_kernels_run(save, tmp_path, name, t
     source, out = save(model), tmp_path / "int8.onnx"
     calib.quantize(source, calib.record(source, samples), out, target=target)
     assert kernels(out) == kernels(source)
+
+
+@pytest.mark.parametrize("name", ["if_on_the_data", "scan_as_a_recurrent_layer"])
+def test_16_bit_activations_inside_control_flow(save, tmp_path, name):
+    model, samples, unseen = CASES[name]()
+    source, out = save(model), tmp_path / "int8.onnx"
+    calib.quantize(source, calib.record(source, samples), out, activations="uint16")
+    assert worst_sqnr(*(outputs(path, unseen, {}, LEVELS[1]) for path in (source, out))) > 35

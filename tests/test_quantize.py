@@ -254,7 +254,7 @@ def test_data_and_fixed_values_are_never_overwritten(save, tmp_path):
 
 
 def test_weights_that_no_integer_operator_takes_are_named(quantize):
-    text = 'g (float[4,8] x) => (float[4,8] y) { a = MatMul(x, w) y = Einsum<equation="ij,jk->ik">(a, w) }'
+    text = 'g (float[4,8] x) => (float[8,4] y) { a = MatMul(x, w) y = Einsum<equation="ij,jk->ki">(a, w) }'
     assert quantize(build(text, w=W))[2].floats == {"since Einsum has no Q/DQ form": ["y"]}
 
 

@@ -279,7 +279,9 @@ def test_a_released_dump_serves_and_says_what_was_skipped(save, example_model, e
 
 def test_a_dump_of_some_tensors_leaves_the_other_inputs_in_float(model, out):
     result = calib.quantize(model, calib.record(model, SAMPLES, only="x"), out, **UINT8)
-    assert layers(out) == [("uint8", "int8"), (None, None)] and "not recorded" in repr(result)
+    assert layers(out) == [("uint8", "int8"), (None, None)] and re.search(
+        r"(?s)not recorded.*without --only", repr(result)
+    )
     assert sqnr(model, out, SAMPLES) > 30
 
 

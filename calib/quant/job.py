@@ -184,6 +184,9 @@ def _cautions(dump: Dump, evidence: Evidence | None) -> list[str]:
     cautions = {
         "The samples were random, so this model is good for a smoke test only.": random,
         f"The dump holds only min and max, {skipped}: record without --minmax-only.": dump.minmax_only,
+        "The dump lacks some tensors, so sensitive layers may have gone unnoticed: record without --only.": (
+            "only" in dump.options
+        ),
         f"The dump is too old to hold means and variances, {skipped}: record it anew.": (
             not dump.minmax_only and dump.totals.moments is None
         ),

@@ -67,6 +67,8 @@ class Emitter:
         elif source and (bias := layer.bias) is not None and target.integer_bias:
             self._integer_bias(layer, bias, source.scale * weights.encoding.scale.reshape(-1))
         has_kernel = source and layer.side == 1 and (layer.regular or layer.convolves)
+        if source and source.bits > 8 and graph.home(layer.node) is not graph.main:
+            has_kernel = False  # In a body, ONNX Runtime fails to load a 16-bit product with dequantized weights.
         one_axis = weights.encoding.axis is not None or weights.encoding.scale.size == 1
         if layer.kind == "table" and target.folds_casts:
             self._look_up(layer, weights)

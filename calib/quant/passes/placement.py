@@ -4,6 +4,8 @@ A layer's input must be rounded. Every other rounding costs accuracy, so it is m
 in integers, by the target's rules.
 """
 
+import numpy as np
+
 from calib.exec.graph.nodes import Node
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.model import OUTSIDE
@@ -38,6 +40,8 @@ def _obstacle(plan: QuantPlan, layer: Layer) -> str:
         return pin.reason if pin else "as asked"
     if flaw := plan.profiles[layer.input].observed.flaw:
         return f"since the input holds {flaw}"
+    if (bias := layer.bias) is not None and not np.isfinite(bias).all():
+        return "since the bias holds NaN or Inf"
     if form == "dynamic" and not dynamic_scaling.applies(layer):
         return "since its input cannot be scaled at run time"
     return ""

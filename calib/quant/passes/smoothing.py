@@ -59,12 +59,12 @@ def _equalize_table(plan: QuantPlan, sharing: list[Layer]) -> None:
     """
     graph, table, name = sharing[0].graph, sharing[0].weight, sharing[0].weight_name
     rows = np.abs(table.load()[:: -(-table.shape[0] // 4096)])
-    sizes = rows.mean(axis=0)
+    sizes = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
     sizes = sizes.clip(np.median(sizes) / 16 or 1)
     if sizes.max() > 1.5 * np.median(sizes):
         equalized = graph.add_constant(name, table.scaled(1 / sizes))
         factors = graph.add_constant(f"{name}_columns", sizes)
-        noise = np.square(sizes) * np.square((rows / sizes).max(axis=1) / 127).mean() / 12
+        noise = np.square(sizes, dtype=np.float64) * np.square((rows / sizes).max(axis=1) / 127).mean() / 12
         for layer in sharing:
             if result := plan.profiles.get(layer.output):
                 plan.update(layer, weight_harm=float(result.by_channel(-1, len(sizes)).gain[WHITE] @ noise))

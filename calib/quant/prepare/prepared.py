@@ -15,7 +15,7 @@ from calib.quant.graph.constant import Constant
 from calib.quant.graph.model import ModelGraph
 from calib.quant.graph.observed import Observed, observe
 from calib.quant.graph.proto import Shapes
-from calib.quant.prepare import fixed_shapes, float16, fold, fuse, patterns, unfuse, upgrade
+from calib.quant.prepare import einsum, fixed_shapes, float16, fold, fuse, patterns, unfuse, upgrade
 from calib.quant.prepare.fixed_shapes import Sizes
 
 _QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
@@ -67,6 +67,7 @@ def prepare(
     decided = {name: fixed[name] for name in sorted(fold.fold(graph, open_inputs))}
     for name, value in decided.items():
         notes.append(f"Only the branch for {name}={value.tolist()} remains: the model refuses any other value.")
+    einsum.to_matmuls(graph)
     shapes, before = proto.shapes(graph), None
     if graph.opsets.get("", opset) < opset:
         original = graph.copy()[0]

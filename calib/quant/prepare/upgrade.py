@@ -5,6 +5,7 @@ onnx's own converter renames tensors, which would cut them off from their statis
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -143,6 +144,46 @@ def _group_normalization(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
         graph.set_input(node, position, graph.compute("Reshape", [spread, row], name, home))
 
 
+def _image_scaler(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
+    bias = np.reshape(node.attribute("bias", 0.0), (-1, 1, 1))
+    _spell(graph, node, ("Mul", node.attribute("scale", 1.0)), ("Add", bias))
+
+
+def _affine(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
+    _spell(graph, node, ("Mul", node.attribute("alpha", 1.0)), ("Add", node.attribute("beta", 0.0)))
+
+
+def _scaled(function: str, graph: ModelGraph, node: Node, shapes: Shapes) -> None:
+    """These compute alpha * function(beta * x)."""
+    _spell(graph, node, ("Mul", node.attribute("beta")), (function,), ("Mul", node.attribute("alpha")))
+
+
+def _crop(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
+    left, top, right, bottom = node.attribute("border")
+    size, end = node.attribute("scale"), np.iinfo(np.int64).max
+    ends = [top + size[0], left + size[1]] if size else [-bottom or end, -right or end]
+    _spell(graph, node, ("Slice", [top, left], ends, [2, 3]), dtype=np.int64)
+
+
+def _spell(graph: ModelGraph, node: Node, *steps: tuple[Any, ...], dtype: type = np.float32) -> None:
+    """Replace an operation by a chain of others. Each step is an operator, and the values of its constant inputs."""
+    set_attributes(node, **dict.fromkeys(attribute.name for attribute in node.proto.attribute))
+    for position, (operator, *values) in enumerate(steps):
+        constants = [graph.add_constant(operator.lower(), np.array(each, dtype)) for each in values]
+        if position:
+            node = graph.follow(node, "step", operator, constants)
+        else:
+            node.operator = operator
+            graph.set_inputs(node, [node.inputs[0], *constants])
+
+
+def _mean_variance_normalization(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
+    if not node.attribute("normalize_variance", 1):
+        _refuse("leaves the variance as it is")(graph, node, shapes)
+    axes = [0, 1, 2, 3] if node.attribute("across_channels") else [0, 2, 3]
+    set_attributes(node, across_channels=None, normalize_variance=None, axes=axes)
+
+
 def _refuse(why: str) -> Rewrite:
     def rewrite(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
         raise CalibError(
@@ -159,9 +200,21 @@ _REWRITES: dict[int, dict[str, Rewrite]] = {
     9: {
         "Upsample": _to_inputs("scales", dtype=np.float32),
         "BatchNormalization": _batch_normalization,
+        "MeanVarianceNormalization": _mean_variance_normalization,
         "Scan": _refuse("has the batch axis of opset 8"),
     },
-    10: {"Upsample": partial(_renamed, "Resize"), "Slice": _to_inputs("starts", "ends", "axes"), "TopK": _top_k},
+    10: {
+        "Upsample": partial(_renamed, "Resize"),
+        "Slice": _to_inputs("starts", "ends", "axes"),
+        "TopK": _top_k,
+        # The rest were experimental, and were dropped. Early exporters used them, and ONNX Runtime still runs them.
+        "ImageScaler": _image_scaler,
+        "Affine": _affine,
+        "ScaledTanh": partial(_scaled, "Tanh"),
+        "ParametricSoftplus": partial(_scaled, "Softplus"),
+        "Crop": _crop,
+        "DynamicSlice": partial(_renamed, "Slice"),
+    },
     11: {
         "Resize": _resize,
         "Clip": _to_inputs("min", "max", dtype=np.float32, defaults=(-_LARGEST, _LARGEST)),
