@@ -13,11 +13,13 @@ from calib.api import destinations, opening
 from calib.api.data import set_files
 from calib.api.load import as_stats
 from calib.api.opening import Libraries, ModelSource, PathLike, Providers
+from calib.api.plan_files import PlanFiles
 from calib.api.quantizing import OpenedModel, Request
 from calib.core import shards
 from calib.core.arguments import public
 from calib.core.errors import CalibError
 from calib.io import kinds, outputs
+from calib.io.exports import aimet
 from calib.io.kinds import OutputKind
 from calib.io.pages import verdict
 from calib.merging import MissingShardsWarning
@@ -57,6 +59,8 @@ def quantize(
     skip: Collection[str] | str = (),
     which: int | str | None = None,
     save_stats: PathLike | None = None,
+    save_plan: PathLike | None = None,
+    aimet_version: str | None = None,
     report: PathLike | None = None,
     force: bool = False,
     workers: int | None = None,
@@ -102,6 +106,8 @@ def quantize(
         skip: The names of passes to leave out.
         which: The model of a pipeline's dump or of a folder, by position or file name.
         save_stats: Where to save the dump, when data is recorded.
+        save_plan: For an NPU, where to save the smoothed float model too, with AIMET encodings beside it.
+        aimet_version: That of those encodings. The default is 1.0.0.
         report: Where to write the result as an HTML page.
         force: Replace whatever is at the outputs, unless this run reads it.
         workers: How many samples are recorded at once.
@@ -136,7 +142,10 @@ def quantize(
 
     places = destinations.find(model, Path(out), loaded.dump if loaded else None, which)
     if len(places.models) > 1:
-        _refuse({"--report": report}, "describes one model: pick it with --model")
+        _refuse({"--report": report, "--save-plan": save_plan}, "describes one model: pick it with --model")
+    if save_plan is None:
+        _refuse({"--aimet-version": aimet_version}, "has no bearing without --save-plan")
+    plan_files = None if save_plan is None else PlanFiles(Path(save_plan), aimet_version or aimet.USUAL_VERSION, force)
     request = Request(
         source=loaded or stats,
         config=config,
@@ -147,6 +156,7 @@ def quantize(
         which=which,
         workers=workers,
         save_stats=save_stats,
+        plan_files=plan_files,
         force=force,
         watch=watch,
         data_options=data_options,
@@ -158,6 +168,8 @@ def quantize(
     kind = kinds.QUANTIZED_FOLDER if places.is_folder else kinds.QUANTIZED_MODEL
     random = any(each.dataset and each.dataset.info.random for each in opened)
     _check_outputs(Path(out), kind, save_stats, report, inputs, force, random)
+    if plan_files:
+        plan_files.check(config, inputs, [Path(each) for each in (out, save_stats, report) if each is not None])
     for sentence in shards.missing(loaded.dump.datasets) if loaded else ():
         warnings.warn(sentence, MissingShardsWarning, stacklevel=3)
 

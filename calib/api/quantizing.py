@@ -10,6 +10,7 @@ from typing import Any
 from calib.api import opening
 from calib.api.data import folder_options, inherit_options, open_dataset
 from calib.api.opening import PathLike
+from calib.api.plan_files import PlanFiles
 from calib.core.dataset import Dataset
 from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError
@@ -51,6 +52,7 @@ class Request:
     which: int | str | None
     workers: int | None
     save_stats: PathLike | None
+    plan_files: PlanFiles | None
     force: bool
     watch: Watcher
     data_options: Mapping[str, Any]
@@ -103,8 +105,10 @@ class OpenedModel:
         runtime, config = replace(options.runtime, threads=cpus()), request.config
         if request.goal.asked:  # Then measurements decide what is spared, and may spare less than a prediction would.
             config = replace(config, skip=config.skip | {"precision"})
-        result = Job(self.index, dump, recorded, self.state, config, runtime, request.watch).run(out, evidence)
-        return replace(result, notes=self.notes + result.notes)
+        job = Job(self.index, dump, recorded, self.state, config, runtime, request.watch)
+        result = job.run(out, evidence)
+        saved = [request.plan_files.write(job, self.inputs)] if request.plan_files else []
+        return replace(result, notes=self.notes + result.notes + saved)
 
     def _open_data(self, data: Any) -> Dataset:
         """With the user's options, over those of the recording, over those that the model's folder implies."""

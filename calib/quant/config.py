@@ -53,6 +53,11 @@ class Config:
         return bool(self.target.wide) and self.activations is None
 
     @property
+    def takes_seams(self) -> bool:
+        """Whether smoothing may add a Mul. In 8 bits, its far side would be rounded as coarsely as before."""
+        return not self.target.all_integer or self.mixed or self.dtype == self.target.wide
+
+    @property
     def dtype(self) -> str:
         """Of the activations that are rounded, unless one is given its own."""
         return self.activations if self.activations in ACTIVATION_TYPES else self.target.activations

@@ -1,7 +1,7 @@
-"""The encodings of AIMET and Qualcomm's tools, for activations."""
+"""The encodings of AIMET and Qualcomm's tools."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,79 +14,86 @@ from calib.io.outputs import write_text
 recognizes = starting_with(rb'\{\n "version": "[\d.]+",\n "(activation_)?encodings": ')
 
 
-class _Encoding(NamedTuple):
+class AimetEncoding(NamedTuple):
+    """One tensor's, with a scale for all of it or for each channel along `axis`."""
+
     name: str
     bits: int
     symmetric: bool
-    scale: float
-    offset: int
+    scales: list[float]
+    offsets: list[int]
     """The lowest level, in steps from zero."""
+    axis: int | None = None
 
 
-def _by_name(encodings: list[_Encoding]) -> dict[str, Any]:
-    activations = {
-        name: [
-            {
-                "bitwidth": bits,
-                "dtype": "int",
-                "is_symmetric": str(symmetric),
-                "min": offset * scale,
-                "max": (offset + 2**bits - 1) * scale,
-                "scale": scale,
-                "offset": offset,
-            }
-        ]
-        for name, bits, symmetric, scale, offset in encodings
+def _by_name(encoding: AimetEncoding) -> list[dict[str, Any]]:
+    return [
+        {
+            "bitwidth": encoding.bits,
+            "dtype": "int",
+            "is_symmetric": str(encoding.symmetric),
+            "min": offset * scale,
+            "max": (offset + 2**encoding.bits - 1) * scale,
+            "scale": scale,
+            "offset": offset,
+        }
+        for scale, offset in zip(encoding.scales, encoding.offsets, strict=True)
+    ]
+
+
+def _listed(encoding: AimetEncoding) -> dict[str, Any]:
+    return {
+        "name": encoding.name,
+        "bw": encoding.bits,
+        "dtype": "INT",
+        "enc_type": "PER_TENSOR" if encoding.axis is None else "PER_CHANNEL",
+        "is_sym": encoding.symmetric,
+        "scale": encoding.scales,
+        "offset": encoding.offsets,
     }
-    return {"activation_encodings": activations, "param_encodings": {}}
 
 
-def _listed(encodings: list[_Encoding]) -> dict[str, Any]:
-    activations = [
-        {
-            "name": name,
-            "bw": bits,
-            "dtype": "INT",
-            "enc_type": "PER_TENSOR",
-            "is_sym": symmetric,
-            "scale": [scale],
-            "offset": [offset],
-        }
-        for name, bits, symmetric, scale, offset in encodings
-    ]
-    return {"activation_encodings": activations, "param_encodings": []}
+def _as_operator(encoding: AimetEncoding) -> dict[str, Any]:
+    name, bits, symmetric, scales, offsets, axis = encoding
+    zero_points = [0 if symmetric else -offset for offset in offsets]
+    whole = {"y_scale": scales[0], "y_zero_point": zero_points[0]}
+    numbers = whole if axis is None else {"y_scale": scales, "y_zero_point": zero_points, "axis": axis}
+    return {"name": name, "output_dtype": f"int{bits}" if symmetric else f"uint{bits}", **numbers}
 
 
-def _as_operators(encodings: list[_Encoding]) -> dict[str, Any]:
-    operators = [
-        {
-            "name": name,
-            "output_dtype": f"int{bits}" if symmetric else f"uint{bits}",
-            "y_scale": scale,
-            "y_zero_point": 0 if symmetric else -offset,
-        }
-        for name, bits, symmetric, scale, offset in encodings
-    ]
-    return {"encodings": operators}
+VERSIONS = ("0.6.1", "1.0.0", "2.0.0")
+USUAL_VERSION = "1.0.0"
 
 
-VERSIONS: dict[str, Callable[[list[_Encoding]], dict[str, Any]]] = {
-    "0.6.1": _by_name,
-    "1.0.0": _listed,
-    "2.0.0": _as_operators,
-}
-
-
-def write(path: Path, entries: Sequence[ExportEntry], version: str = "1.0.0") -> None:
-    """Write the entries that have a range."""
+def check_version(version: str) -> None:
+    """Refuse one that is unknown."""
     if version not in VERSIONS:
         raise CalibError(f"AIMET's encodings have no version {version!r}; choose from {', '.join(VERSIONS)}")
-    content = VERSIONS[version]([_encode(info.name, choice) for info, choice in ranged(entries)])
+
+
+def write(path: Path, entries: Sequence[ExportEntry], version: str = USUAL_VERSION) -> None:
+    """Write the entries that have a range."""
+    write_encodings(path, [_encode(info.name, choice) for info, choice in ranged(entries)], [], version)
+
+
+def write_encodings(
+    path: Path, activations: Sequence[AimetEncoding], parameters: Sequence[AimetEncoding], version: str
+) -> None:
+    """`parameters` are the weights'."""
+    check_version(version)
+    parts = {"activation_encodings": activations, "param_encodings": parameters}
+    content: dict[str, Any]
+    if version == "0.6.1":
+        content = {key: {each.name: _by_name(each) for each in part} for key, part in parts.items()}
+    elif version == "1.0.0":
+        content = {key: list(map(_listed, part)) for key, part in parts.items()}
+    else:
+        content = {"encodings": list(map(_as_operator, (*activations, *parameters)))}
     write_text(path, json.dumps({"version": version, **content}, indent=1, allow_nan=False))
 
 
-def _encode(name: str, choice: RangeChoice) -> _Encoding:
+def _encode(name: str, choice: RangeChoice) -> AimetEncoding:
     low, high, grid = choice
     scale, below = grid.encode(low, high)
     # Its symmetric grid has one more level below zero than above.
-    return _Encoding(name, int(grid.bits), bool(grid.symmetric), scale, -below - bool(grid.symmetric))
+    return AimetEncoding(name, int(grid.bits), bool(grid.symmetric), [scale], [-below - bool(grid.symmetric)])

@@ -29,7 +29,7 @@ def for_smoothing(plan: QuantPlan) -> None:
     Where 16 bits can be had, those are the layers' inputs and outputs. What lies between layers can then be widened
     cheaply, as if it were float, and so can the Mul at a seam.
     """
-    if not plan.config.mixed:
+    if not plan.config.takes_seams:
         return
     products = [layer for layer in plan.with_mode("integer") if layer.kind == "product"]
     results = {name for layer in products if (name := plan.rounded_output(layer.node))}

@@ -174,9 +174,11 @@ class _Smoother:
         nothing = np.zeros(region.count)
         plain = self._activation_harm(rounded, nothing, nothing + 1)
         seams = bool(region.entries or region.exits)
-        if seams and plan.target.all_integer and not plan.config.mixed:
-            return False  # The far side of a seam would be rounded as coarsely as before.
-        if plain <= self.faint * (1 if seams else 0.1):
+        if seams and not plan.config.takes_seams:
+            return False
+        # Where an NPU's input has 16 bits, it is the weights that stand to gain.
+        wide = [each for each in region.sinks if plan.dtype(each.input) == plan.target.wide]
+        if plain + sum(plan.layers[each].weight_harm for each in wide) <= self.faint * (1 if seams else 0.1):
             return False
         weights = [_WeightHarm(plan, layer) for layer in region.sinks if plan.layers[layer].mode != "float"]
         plain += WEIGHT_CAUTION * sum(plan.layers[each.layer].weight_harm for each in weights)

@@ -58,11 +58,18 @@ def _npus(
     per_tensor: Annotated[
         bool, typer.Option("--per-tensor", help="For an NPU, one scale for a layer's weights.")
     ] = False,
+    save_plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also save the smoothed float model, with AIMET encodings.")
+    ] = None,
+    aimet_version: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Of those: 0.6.1, 1.0.0 or 2.0.0. [default: 1.0.0]")
+    ] = None,
 ) -> dict[str, Any]:
     shapes = {name: sizes for name, _, sizes in (text.rpartition("=") for text in shape or ())}
     if "" in shapes:
         raise typer.BadParameter(f"{shapes['']!r} is not of the form INPUT=1,3,224,224", param_hint="--shape")
-    return {"shape": shapes, "integer_io": integer_io, "per_tensor": per_tensor}
+    formats = {"shape": shapes, "integer_io": integer_io, "per_tensor": per_tensor}
+    return {**formats, "save_plan": save_plan, "aimet_version": aimet_version}
 
 
 def _choices(
