@@ -17,10 +17,9 @@ import corpus
 import images
 import numpy as np
 import onnx
-import tables
 import zoo
+from figures import Figure, conclude
 from isolation import Call, measure
-from memory import Figure, _row
 
 import calib
 from calib.api.data import open_dataset
@@ -109,9 +108,7 @@ def main() -> None:
             figures += decoding(Path(folder), options.samples)
         if options.only != "decoding":
             figures += large_files(Path(folder))
-    tables.table("The cost of reading data.", ["Recording", "Measured", "Target"], map(_row, figures))
-    tables.hardware("onnxruntime", "numpy", "pillow")
-    raise SystemExit(1 if any(figure.missed for figure in figures) else 0)
+    conclude("The cost of reading data.", figures)
 
 
 if __name__ == "__main__":

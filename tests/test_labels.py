@@ -141,3 +141,20 @@ def test_a_list_with_a_missing_label_gives_none(tmp_path):
     (pictures(tmp_path, "a.png") / "val.txt").write_text("a.png 3\na.png\n")
     with pytest.warns(UserWarning, match="line 2 has no label"):
         assert labels(tmp_path / "val.txt", PICTURE) == [None, None]
+
+
+@pytest.mark.parametrize("name", ["list.txt", "a.csv", "classes"])
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_limit_on_data_sorted_by_class_draws_a_warning(name, is_sorted, tmp_path, recwarn):
+    truth = np.arange(40) // 10 if is_sorted else np.arange(40) % 4
+    for row, label in enumerate(truth):
+        (tmp_path / f"classes/{label}").mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / f"classes/{label}/{row}.npy", X[0])
+    (tmp_path / "list.txt").write_text("".join(f"classes/{y}/{row}.npy {y}\n" for row, y in enumerate(truth)))
+    (tmp_path / "a.csv").write_text("a,b,y\n" + "".join(f"1,2,{y}\n" for y in truth))
+    named = {"labels": "y"} if name == "a.csv" else {}
+    for harmless in ({}, {"limit": 50}, {"limit": 20, "shuffle": True}):
+        labels(tmp_path / name, **named, **harmless)
+    assert not recwarn
+    assert len(labels(tmp_path / name, **named, limit=20)) == 20
+    assert ["--shuffle" in str(each.message) for each in recwarn] == [True] * (is_sorted or name == "classes")

@@ -316,6 +316,16 @@ def test_raw_bytes_are_never_reinterpreted(folder):
     refused(folder, [spec("x", F, "N", "T")], "0.m4a", "raw bytes")
 
 
+def test_float64_does_not_pass_for_twice_as_many_float32(folder):
+    values = np.random.default_rng(0).normal(size=200)
+    for content in (values, values.astype(F).astype(float)):
+        content.tofile(folder / "0.dat")
+        refused(folder, [spec("x", F, 1, "T")], "0.dat", "float64")
+    for real in (values * 1e20, values * 1e-20, np.where(values > 0, 0, np.finfo(F).min)):
+        real.astype(F).tofile(folder / "0.dat")
+        same(samples(folder, [spec("x", F, 1, "T")]), [{"x": real.astype(F)[None]}])
+
+
 def test_other_formats_do_not_pass_for_raw_bytes(folder):
     with (folder / "0.bin").open("wb") as file:
         np.save(file, X)

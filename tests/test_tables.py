@@ -53,6 +53,20 @@ def test_numbers_as_they_are_saved(text, write):
     same(samples(write(text), ONE), samples(X, ONE))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"1,234,567.5",(3.5)\n"2,000",-0.25',
+        '1234567.5,3.5-\n"2,000",\u22120.25',
+        "1.234.567,5;-3,5\n2.000;(0,25)",
+        "1\xa0234\xa0567,5;-3,5\n2\u202f000;-0,250",
+        "1'234'567.5;-3.5\n2'000;-0.25",
+    ],
+)
+def test_thousands_and_minus_signs(text, write):
+    same(samples(write(text), ONE), samples(np.array([[1234567.5, -3.5], [2000, -0.25]], F), ONE))
+
+
 def test_other_containers(tmp_path, write):
     frame = pd.DataFrame(X, columns=["a", "b"], index=[7, 3, 5])
     frame.to_parquet(tmp_path / "a.parquet")
@@ -88,7 +102,9 @@ def test_a_flat_picture_must_be_normalized(write):
     [
         ("a;b\n1,234;5\n2;6\n", ("line 2", "'1,234'", "thousands")),
         ("a;b\n1,5;5\n1.234;6\n", ("line 3", "'1.234'", "thousands")),
-        ('a,b\n"1,234.5",5\n2,6\n', ("line 2", "'1,234.5'")),
+        ('a,b\n"1,23,4.5",5\n2,6\n', ("line 2", "'1,23,4.5'")),
+        ("a;b\n1,234.5;0,5\n1,234;6\n", ("line 3", "'1,234'", "thousands")),
+        ("a,b\n12%,5\n2,6\n3,7\n4,8\n", ("line 2", "'12%'")),
         ("a,b\n1,2\n3,\n4,5\n", ("line 3", "'b' is empty")),
         ("a,b\n1,2\n3,#DIV/0!\n4,5\n6,7\n", ("line 3", "#DIV/0!")),
         ("1,2\nn/a,n/a\n4,5\n6,7\n", ("line 2", "n/a")),

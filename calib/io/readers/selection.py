@@ -1,6 +1,7 @@
 """Choose and order a source's items: `--limit` and `--shuffle`."""
 
 import heapq
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 
@@ -11,6 +12,8 @@ from calib.io.readers.options import DataOptions
 from calib.io.readers.source import DataItem, DataSource
 
 _CHUNK = 1 << 20
+_TELLING_LABELS = 16
+"""Fewer labels than this may be in order by chance."""
 
 
 def select(source: DataSource, options: DataOptions) -> Iterator[DataItem]:
@@ -19,6 +22,32 @@ def select(source: DataSource, options: DataOptions) -> Iterator[DataItem]:
     A shuffle sorts by a random key for each position. So a seed picks the same items whatever holds them, and a
     larger limit only adds to them.
     """
+    chosen, limit = _chosen(source, options), options.limit
+    # What can only be read in order is counted no further than the limit.
+    nothing_cut = not isinstance(source.items, Iterator) and (source.count or 0) <= (limit or 0)
+    if not limit or options.shuffle or nothing_cut:
+        return chosen
+    return _warning_if_sorted(chosen, limit, bool(source.class_folders))
+
+
+def _warning_if_sorted(items: Iterator[DataItem], limit: int, in_class_folders: bool) -> Iterator[DataItem]:
+    """Pass on the first items of some data, and then warn if their labels show that it is sorted by class."""
+    count, last, in_order = 0, None, True
+    for item in items:
+        label = item.labels[0] if item.labels else None
+        comparable = isinstance(label, int | str) and (not count or type(label) is type(last))
+        in_order = in_order and comparable and (not count or label >= last)  # type: ignore[operator]
+        count, last = count + 1, label
+        yield item
+    if count == limit >= _TELLING_LABELS and (in_order or in_class_folders):
+        warnings.warn(
+            f"the data seems to be sorted by class, so its first {limit:,} samples are no fair share of it: "
+            "add --shuffle to --limit",
+            stacklevel=2,
+        )
+
+
+def _chosen(source: DataSource, options: DataOptions) -> Iterator[DataItem]:
     items, limit = source.items, options.limit
     if not isinstance(items, Iterator):
         count = source.count or 0

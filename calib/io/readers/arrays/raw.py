@@ -42,7 +42,7 @@ def refuse_other_formats(content: bytes, specs: Sequence[InputSpec], path: Path)
 def _is_text(start: bytes, wide_values: bool) -> bool:
     """Real values can look like a few characters by chance, and 8-bit pixels like any number of letters."""
     utf16 = start[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = start.decode("utf-16" if utf16 else "utf-8-sig", "replace")
+    text = start.decode("utf-16" if utf16 else "utf-8", "replace").replace("\ufeff", "")
     if len(start) == _START_BYTES:
         text = text.rstrip("naifNAIF\ufffd")  # It may have been cut within a word or a character.
     if not re.search(r"[\s,;]", text):
@@ -83,9 +83,21 @@ def unpack(
     values, start = {}, 0
     for spec, shape, size, has_rows in zip(specs, shapes, sizes, batched, strict=True):
         flat = np.frombuffer(content[start : start + size], spec.dtype)
+        if unknown and spec.dtype == np.float32 and _is_scrambled(flat):
+            raise CalibError(
+                f"{where} does not hold raw float32 values: read so, many would be vast and many tiny. "
+                "If it is float64, save it with array.astype('float32').tofile, or as .npy"
+            )
         values[spec.name] = flat.reshape([rows, *shape[1:]] if has_rows and -1 not in shape[:1] else shape)
         start += size
     return values
+
+
+def _is_scrambled(values: NDArray[Any]) -> bool:
+    """Other bytes, read as float32, have exponents from all over its range. Real values keep to a part of it."""
+    sizes = np.abs(values[:_START_BYTES])
+    vast, tiny = np.count_nonzero(sizes > 1e12), np.count_nonzero((sizes > 0) & (sizes < 1e-12))
+    return bool(min(vast, tiny) > len(sizes) / 25)
 
 
 def _shape(spec: InputSpec, fitter: Fitter, where: str) -> list[int]:

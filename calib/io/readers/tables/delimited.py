@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from calib.core.errors import CalibError
 from calib.io.readers import files, limits
+from calib.io.readers.tables.numbers import NumberStyle, is_number
 from calib.io.readers.tables.table import DataTable
 
 _SEPARATORS = "\t;,|"
@@ -19,9 +20,6 @@ _HEAD_ROWS = 200
 """How many rows are looked at to learn a file's form."""
 _TITLE_ROWS = 30
 """The most rows above a header."""
-_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_BOOLEANS = {"true": 1, "false": 0}
 _MISSING = re.compile(r"n/?a|null|none|\?|#(n/a|\S+[!?])", re.IGNORECASE)
 """What programs and spreadsheets write in place of a number."""
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -58,8 +56,7 @@ class DelimitedTable(DataTable):
             self._refuse_second_header(header, body)
         else:
             self.names = [str(at + 1) if any(row.cells[at] for row in body) else "" for at in range(self._width)]
-        numbers = (row.cells[at] for row in body for at in self.numeric if _NUMBER.fullmatch(row.cells[at]))
-        self._decimal_commas = any("," in cell and not _MAYBE_THOUSANDS.fullmatch(cell) for cell in numbers)
+        self._style = NumberStyle(row.cells[at] for row in body for at in self.numeric)
 
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[str, list[Any]]]:
         used = max((at + 1 for at, name in enumerate(self.names) if name), default=1)
@@ -78,19 +75,7 @@ class DelimitedTable(DataTable):
             raise CalibError(f"{self.path}, line {last.line} is a row of totals, not a sample: remove it")
 
     def number(self, cell: Any, column: int, where: str) -> Any:
-        if cell.lower() in _BOOLEANS:
-            return _BOOLEANS[cell.lower()]
-        subject = f"{where}: the column {self.names[column]!r}"
-        if not cell:
-            raise CalibError(f"{subject} is empty. Fill it in, with NaN if the model takes missing values")
-        if not _NUMBER.fullmatch(cell):
-            raise CalibError(f"{subject} holds {cell[:80]!r}, which is not a plain number such as -1234.5")
-        if _MAYBE_THOUSANDS.fullmatch(cell) and ("," in cell) != self._decimal_commas:
-            raise CalibError(
-                f"{subject} holds {cell!r}, whose mark may part either decimals or thousands. "
-                "Save the numbers with a decimal point, and with nothing between thousands"
-            )
-        return int(cell) if len(cell) < 19 and cell.lstrip("+-").isdecimal() else float(cell.replace(",", "."))
+        return self._style.read(cell, f"{where}: the column {self.names[column]!r}")
 
     def _read(self, separator: str, quoted: bool) -> Iterator[CsvRow]:
         quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -139,7 +124,7 @@ class DelimitedTable(DataTable):
 
     def _is_data(self, row: CsvRow) -> bool:
         cells = [row.cells[column] for column in self.numeric] if len(row.cells) == self._width else []
-        return any(map(_is_number, cells)) or (bool(cells) and all(map(_MISSING.fullmatch, cells)))
+        return any(map(is_number, cells)) or (bool(cells) and all(map(_MISSING.fullmatch, cells)))
 
     def _find_header(self, head: list[CsvRow]) -> CsvRow | None:
         """The row that has the wanted names, or else that which has words above the first numbers."""
@@ -171,7 +156,7 @@ class DelimitedTable(DataTable):
 
     def _first_line_without_header(self, head: list[CsvRow]) -> int:
         """Only a title is passed over: a lone cell that is no number."""
-        rows = (row for row in head if self._width == 1 or any(row.cells[1:]) or _is_number(row.cells[0]))
+        rows = (row for row in head if self._width == 1 or any(row.cells[1:]) or is_number(row.cells[0]))
         return next(rows, head[0]).line
 
     def _refuse_second_header(self, header: CsvRow, body: list[CsvRow]) -> None:
@@ -186,12 +171,6 @@ class _BadQuotesError(CalibError):
     """Tells a separator or a way of quoting that does not fit from any other fault in the file."""
 
 
-def _is_number(cell: str) -> bool:
-    """Whether a cell is meant as a number. It may still be refused, as "1,234.5" and "(3)" are."""
-    is_marked_up = re.fullmatch(r"[-+(\u2212]?\d[\d.,\s]*[)-]?", cell)
-    return bool(_NUMBER.fullmatch(cell) or is_marked_up) or cell.lower() in _BOOLEANS
-
-
 def _usual_width(rows: list[CsvRow]) -> tuple[int, int]:
     """The most common number of cells, and how many rows have it. Later rows win a tie, as titles come first."""
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0]
@@ -199,7 +178,7 @@ def _usual_width(rows: list[CsvRow]) -> tuple[int, int]:
 
 def _holds_numbers(rows: list[CsvRow], column: int) -> bool:
     """Whether most cells are numbers from the first number on. What lies above it may be titles and a header."""
-    found = [_is_number(row.cells[column]) for row in rows if row.cells[column]]
+    found = [is_number(row.cells[column]) for row in rows if row.cells[column]]
     start = found.index(True) if True in found[: _TITLE_ROWS + 1] else 0
     return 2 * sum(found[start:]) > len(found[start:]) and (start <= 2 or 2 * sum(found) >= len(found))
 
