@@ -53,7 +53,10 @@ if not TYPE_CHECKING:
             return import_module("calib.merging")
         if name not in _HOMES:
             raise AttributeError(f"module 'calib' has no attribute {name!r}")
-        return getattr(import_module(f"calib.{_HOMES[name]}"), name)
+        from calib.io import interrupts
+
+        with interrupts.deferred():  # An exception inside the import of onnx can crash the process.
+            return getattr(import_module(f"calib.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -256,3 +256,25 @@ main()
 """
     result = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
+
+
+STARTING_ONNX = """
+import signal, sys
+from calib_cli.main import main
+
+def interrupt(frame, event, _):
+    if event == "call" and frame.f_globals["__name__"] == "enum":
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(lambda event, of: event == "import" and of[0].endswith("cpp2py_export") and sys.setprofile(interrupt))
+main()
+"""
+
+
+@pytest.mark.parametrize("verb", ["plan", "export"])
+def test_ctrl_c_while_onnx_sets_up_its_types_is_no_crash(example_model, example_dump, verb):
+    arguments = {"plan": [], "export": [example_dump, "--to", "csv", "-o", "-", "--for"]}[verb]
+    command = [sys.executable, "-c", STARTING_ONNX, verb, *arguments, example_model]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout, result.stderr) == (130, "", "")

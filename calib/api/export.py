@@ -11,7 +11,7 @@ from calib.core import shards
 from calib.core.arguments import public
 from calib.core.errors import CalibError
 from calib.core.ranges import choose_each, union
-from calib.io import outputs
+from calib.io import interrupts, outputs
 from calib.io.exports import FORMATS
 from calib.io.exports.entry import ExportEntry
 from calib.merging import MissingShardsWarning
@@ -73,8 +73,9 @@ def export(
             )
         pairs = [(t.info, [t]) for t in dump.tensors() if position in (None, t.key.model)]
     else:
-        from calib.api.opening import model_path
-        from calib.exec.match import matching
+        with interrupts.deferred():  # An exception inside the import of onnx can crash the process.
+            from calib.api.opening import model_path
+            from calib.exec.match import matching
 
         for_model = model_path(for_model)
         found = matching.match(dump, for_model, position, [Path(library) for library in custom_ops])
