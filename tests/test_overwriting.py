@@ -215,7 +215,7 @@ def stage(out, files, kind=kinds.QUANTIZED_MODEL, inputs=(), force=False):
         ({"producer": "calib"}, True),
         ({"producer": "pytorch", "author": "me", "calib.target": "cpu"}, True),
         ({"producer": "onnx.quantize", "calibration_method": "minmax", "tool": "calib"}, False),
-        ({"producer": "calibrate"}, False),
+        ({"producer": "calibrate", "calib_method": "minmax", "calib": "camera 2"}, False),
     ],
 )
 def test_a_quantized_model_is_known_by_its_producer_or_its_metadata(folder, marks, ours):

@@ -60,8 +60,8 @@ def _is_quantized(path: Path) -> bool:
                 return True
             if number == _METADATA_PROPS:
                 keys = (content[at:end] for field, at, end in _fields(content, start, stop) if field == _KEY)
-                # "calib" and "calib.target" are ours, and another tool's "calibration_method" is not.
-                if any(re.match(rb"calib(?![a-z])", key) for key in keys):
+                # "calib.version" is ours, and another tool's "calib_method" is not.
+                if any(key.startswith(b"calib.") for key in keys):
                     return True
     return False
 

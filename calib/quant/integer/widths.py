@@ -95,7 +95,12 @@ class _Ranking:
             for operation in operations:
                 users.setdefault(operation, []).append(name)
 
-        queue, latest, order, found = list[tuple[float, int, str, float]](), dict[str, int](), itertools.count(), list[Widening]()
+        queue, latest, order, found = (
+            list[tuple[float, int, str, float]](),
+            dict[str, int](),
+            itertools.count(),
+            list[Widening](),
+        )
 
         def offer(names: Iterable[str]) -> None:
             for name in filter(options.__contains__, names):

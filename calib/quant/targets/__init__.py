@@ -4,7 +4,10 @@ from calib.core.errors import CalibError
 from calib.quant.targets import npu, onnxruntime_cpu, openvino, qnn, tensorrt
 from calib.quant.targets.target import Target
 
-TARGETS = {target.name: target for target in (*onnxruntime_cpu.TARGETS, tensorrt.TARGET, openvino.TARGET, qnn.TARGET, npu.TARGET)}
+TARGETS = {
+    target.name: target
+    for target in (*onnxruntime_cpu.TARGETS, tensorrt.TARGET, openvino.TARGET, qnn.TARGET, npu.TARGET)
+}
 
 
 def look_up(name: str) -> Target:
