@@ -357,3 +357,25 @@ def test_wrong_files_are_refused(quantize, save, tmp_path):
         with pytest.raises(calib.CalibError, match=re.escape(words)):
             calib.quantize(model, dump, target)
     assert not any(node.op_type == "QuantizeLinear" for node in nodes(onnx.load(path).graph))
+
+
+@pytest.mark.parametrize("options", [{"exclude": "middle"}, {"exclude": "middle", "target": "arm"}])
+def test_the_runtime_does_not_round_a_float_layer_between_integer_ones(quantize, options):
+    sizes = np.geomspace(1, 1000, 8, dtype=F)
+    text = """g (float[1,8,6,6] x) => (float[1,8,6,6] y) { a = Conv(x, first) b = Relu(a) c = Conv(b, middle)
+        d = Relu(c) e = Conv(d, last) y = Conv(e, first) }"""
+    model = build(
+        text,
+        first=normal(8, 8, 1, 1),
+        middle=normal(8, 8, 1, 1) * sizes[:, None, None, None],
+        last=normal(8, 8, 1, 1) / sizes[:, None, None],
+    )
+    _, out, _ = quantize(
+        model,
+        feeds(rand(1, 8, 6, 6, n=16)),
+        **options | {"activations": "int8" if "target" in options else "uint8", "skip": ["smoothing", "precision"]},
+    )
+    assert kernels(out)["QLinearConv"] <= 2
+    optimized = onnx.load(out.with_suffix(".optimized.onnx"))
+    assert any(each.name == "middle" and each.data_type == each.FLOAT for each in optimized.graph.initializer)
+    assert not any(node.op_type == "QuantizeLinear" and node.input[0] == "middle" for node in optimized.graph.node)

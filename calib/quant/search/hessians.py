@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from calib.core.encoding import Array, Encoding
 from calib.quant.graph.layers import Layer
 from calib.quant.plan import QuantPlan
+from calib.quant.weights import error_diffusion
 
 ROWS = 8192
 """About this many of a layer's input vectors are drawn from all the samples."""
@@ -15,6 +16,8 @@ BLOCK = 1600
 """Correlations are kept only within blocks of so many inputs, which bounds time and memory."""
 _CONVOLUTION_SAVING = 2
 """A convolution gets so many times fewer of both. On ResNet-50 that halves the time, and loses nothing."""
+_CONVOLUTION_PRIOR = 0.5
+"""The vectors of one picture are much alike, so a convolution leans this much more on what is assumed without data."""
 _WAITING = 512
 _DAMPING = 0.01
 _ROUNDING = 1e-3
@@ -73,8 +76,19 @@ class Hessian:
             power -= mean * mean.swapaxes(1, 2)
         # Correlations that few vectors show are partly chance, and so are shrunk.
         diagonal = np.einsum("bii->bi", power)
-        diagonal[:] = diagonal.clip(0) * (1 + self._size / self.count / 4)
-        diagonal += _DAMPING * diagonal.mean(1, keepdims=True) + floor
+        variances = diagonal.clip(0)
+        diagonal[:] = variances
+        chance = self._size / self.count
+        extra = variances * (chance + _CONVOLUTION_PRIOR if self._layer.convolves else chance / 4)
+        extra += _DAMPING * variances.mean(1, keepdims=True) + floor
+        if error_diffusion.applies(self._layer):
+            taps = self._layer.taps
+            kernels = np.einsum("bitiu->bitu", power.reshape(self._blocks, -1, taps, self._size // taps, taps))
+            kernels += extra.reshape(self._blocks, -1, taps).mean(2)[..., None, None] * error_diffusion.correlation(
+                self._layer
+            )
+        else:
+            diagonal += extra
         return np.asarray(power)
 
     def _flush(self) -> None:
@@ -98,8 +112,10 @@ def _saving(layer: Layer) -> int:
 def _blocks(layer: Layer) -> tuple[int, int]:
     """How many equal blocks a layer's inputs and taps are cut into, and their size."""
     groups = layer.axes.groups
-    width = layer.inputs // groups * (layer.taps if layer.node.operator == "Conv" else 1)
-    parts = next(parts for parts in range(-(-width * _saving(layer) // BLOCK), width + 1) if not width % parts)
+    channels = layer.inputs // groups
+    width = channels * (layer.taps if layer.node.operator == "Conv" else 1)
+    whole = channels if error_diffusion.applies(layer) else width  # A kernel's taps stay together.
+    parts = next((parts for parts in range(-(-width * _saving(layer) // BLOCK), whole) if not whole % parts), whole)
     return groups * parts, width // parts
 
 

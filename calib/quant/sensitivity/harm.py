@@ -183,11 +183,18 @@ def weight_harm(
     noise = np.square(largest / 127) / 12
     if layer.kind == "table":
         return float(gain[WHITE].sum() * noise.mean())
-    if source is None or result is None:
+    if source is None or result is None or not np.any(largest):
         return 0.0
     if layer.kind == "recurrent" or layer.output_axis is None:
-        share = noise.mean() / (np.square(layer.weight.load()).mean(dtype=np.float64) or np.inf)
-        return float(gain[WHITE].sum() * result.observed.variance * share)
+        # What the weights give stays inside the operator. Its noise is taken to stay the same share of the signal.
+        squares = np.square(layer.weight.load(), dtype=np.float64)
+        by_input = np.moveaxis(squares, layer.axes.weight_input, 0).reshape(layer.inputs, -1).mean(1)
+        channels = source.observed.along(-1, layer.inputs) if layer.side == 1 else None
+        # Where the input's channels were not recorded, the smallest weights are taken to meet the largest values.
+        power = channels.power if channels else 1 / by_input.clip(by_input.max() * 1e-12 + 1e-300)
+        return float(
+            gain[WHITE].sum() * result.observed.variance * noise.mean() * power.sum() / (power @ by_input + 1e-300)
+        )
     groups, channels = layer.axes.groups, source.observed.along(layer.input_axis, layer.inputs)
     if channels and layer.regular:
         powers = input_power(layer, channels).reshape(2, groups, -1).sum(2)

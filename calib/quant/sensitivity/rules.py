@@ -19,6 +19,7 @@ Rule = Callable[[Flow, Node, str, Gain], None]
 
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 _BESIDE_SOFTMAX = {*operators.MOVED_INPUTS, "Add", "Sub", "Mul", "Div", "Cast", "Dropout", "Max", "Tanh"}
+_SMALL_SHARE = 0.05
 _NEAR = 16
 _LOUD = 10.0
 """A channel that is huge in a few rows is divided by far more there than the others are. So its gain through a
@@ -194,6 +195,31 @@ def _normalized(flow: Flow, node: Node, output: str, gain: Gain) -> None:
         flow.add(name, gain * factor, output)
 
 
+def _to_unit_length(flow: Flow, node: Node, output: str, gain: Gain) -> None:
+    """Noise is divided by its row's length. Short rows count most, and only small values show that there are any."""
+    if node.inputs[0] not in flow.observed or output not in flow.observed:
+        return unknown(flow, node, output, gain)
+
+    def typical_small(name: str) -> float:
+        points, shares = flow.observed[name].distribution
+        order = np.argsort(np.abs(points))
+        sizes, below = np.abs(points)[order], np.cumsum((shares * (points != 0))[order])
+        return float(sizes[np.searchsorted(below, _SMALL_SHARE * below[-1])]) + _TINY
+
+    flow.add(node.inputs[0], spread(gain, 1) * (typical_small(output) / typical_small(node.inputs[0])) ** 2)
+
+
+def _sampled(flow: Flow, node: Node, output: str, gain: Gain) -> None:
+    """GridSample's positions run from -1 to 1. At worst, one pixel further on holds an unrelated value."""
+    flow.add(node.inputs[0], gain, output)
+    if node.inputs[0] in flow.observed:
+        image, shape = flow.observed[node.inputs[0]], flow.shapes.get(node.inputs[0], ())[2:]
+        pixels = max(
+            [size for size in shape if isinstance(size, int)], default=np.sqrt(image.size / len(image.channels))
+        )
+        flow.add(node.inputs[1], spread(gain, 1) * image.variance * pixels**2)
+
+
 def _softmax(flow: Flow, node: Node, output: str, gain: Gain) -> None:
     probabilities, shares = flow.observed[output].distribution if output in flow.observed else (np.array([0.5]),) * 2
     flow.add(node.inputs[0], through(spread(gain, 1), 0.0, (np.square(probabilities) * (1 - probabilities)) @ shares))
@@ -314,5 +340,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("PRelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu"), _channel_function),
     **dict.fromkeys(("Shape", "Size"), lambda flow, node, output, gain: None),
     "Softmax": _softmax,
+    "LpNormalization": _to_unit_length,
+    "GridSample": _sampled,
 }
 """Activation functions are not here: see `curves`. Any other operator gets `unknown`."""

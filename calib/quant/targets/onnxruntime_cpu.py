@@ -41,8 +41,26 @@ def keep_pools_in_float(graph: ModelGraph, shapes: Shapes) -> None:
         if node.operator != "MaxPool" or _is_dequantized(graph, node.inputs[0]):
             continue
         if any(reader.operator == "QuantizeLinear" for reader in graph.readers(node.outputs[0])):
-            widest = np.finfo(np.float32).max
-            graph.follow(node, "pooled", "Clip", [graph.add_constant("end", np.array(e)) for e in (-widest, widest)])
+            graph.follow(node, "pooled", "Clip", _widest(graph))
+
+
+def keep_layers_in_float(graph: ModelGraph, shapes: Shapes) -> None:
+    """ONNX Runtime would round the float weights of a layer between two roundings, with one scale for all channels.
+
+    The same wide Clip hides the first rounding from it.
+    """
+    for node in graph.nodes():
+        if node.operator not in ("Conv", "ConvTranspose", "Gemm") or not _is_dequantized(graph, node.inputs[0]):
+            continue
+        reader = graph.only_reader(node.outputs[0])
+        reader = graph.only_reader(reader.outputs[0]) if reader and reader.operator in ("Relu", "Clip") else reader
+        if reader and reader.operator == "QuantizeLinear" and not _is_dequantized(graph, node.inputs[1]):
+            name = node.inputs[0]
+            graph.set_input(node, 0, graph.compute("Clip", [name, *_widest(graph)], f"{name}_float", graph.home(node)))
+
+
+def _widest(graph: ModelGraph) -> list[str]:
+    return [graph.add_constant("end", np.array(sign * np.finfo(np.float32).max, np.float32)) for sign in (-1, 1)]
 
 
 def subtract_biases(graph: ModelGraph, shapes: Shapes) -> None:
@@ -116,7 +134,7 @@ _X86 = Target(
     dynamic=True,
     block_sizes=(16, 32, 64, 128, 256),
     speeds=_VNNI,
-    workarounds=(fuse_attention, keep_pools_in_float, subtract_biases, spell_out_signed_pairs),
+    workarounds=(fuse_attention, keep_pools_in_float, keep_layers_in_float, subtract_biases, spell_out_signed_pairs),
 )
 TARGETS = (
     _X86,

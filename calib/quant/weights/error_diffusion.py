@@ -20,10 +20,14 @@ def applies(layer: Layer) -> bool:
     return is_picture and layer.taps <= _MOST_TAPS
 
 
+def correlation(layer: Layer) -> Array:
+    """(taps, taps): how alike the values are taken to be that meet any two taps of a kernel."""
+    taps = layer.weight.shape[2:]
+    places = np.indices(taps).reshape(len(taps), -1).T * layer.node.attribute("dilations", 1)
+    return np.asarray(CORRELATION ** np.linalg.norm(places[:, None] - places, axis=2))
+
+
 def integers(layer: Layer, weight: Array, encoding: Encoding) -> Array:
     """The weights on `encoding`'s levels."""
-    taps = weight.shape[2:]
-    places = np.indices(taps).reshape(len(taps), -1).T * layer.node.attribute("dilations", 1)
-    covariance = CORRELATION ** np.linalg.norm(places[:, None] - places, axis=2)
-    one = gptq.Compensation.of(covariance[None])
+    one = gptq.Compensation.of(correlation(layer)[None])
     return gptq.integers(layer, weight, encoding, gptq.Compensation(*(each.repeat(layer.inputs, 0) for each in one)))
