@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from calib.core.labels import Label
 from calib.io.readers.options import DataOptions
 from calib.io.readers.source import DataItem, DataSource
 
@@ -32,11 +33,12 @@ def select(source: DataSource, options: DataOptions) -> Iterator[DataItem]:
 
 def _warning_if_sorted(items: Iterator[DataItem], limit: int, in_class_folders: bool) -> Iterator[DataItem]:
     """Pass on the first items of some data, and then warn if their labels show that it is sorted by class."""
-    count, last, in_order = 0, None, True
+    count, in_order = 0, True
+    last: Label = None
     for item in items:
-        label = item.labels[0] if item.labels else None
-        comparable = isinstance(label, int | str) and (not count or type(label) is type(last))
-        in_order = in_order and comparable and (not count or label >= last)  # type: ignore[operator]
+        label: Label = item.labels[0] if item.labels else None
+        is_class = isinstance(label, int | str)
+        in_order = in_order and is_class and (not count or (type(label) is type(last) and label >= last))
         count, last = count + 1, label
         yield item
     if count == limit >= _TELLING_LABELS and (in_order or in_class_folders):
