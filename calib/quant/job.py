@@ -86,7 +86,8 @@ class Job:
 
     def run(self, path: Path, evidence: Evidence | None) -> Quantization:
         """Write the model at `path`. With samples, it is measured there, and is no success unless it meets its goal."""
-        notes = [*self.prepared.notes, *_cautions(self.dump, evidence)]
+        random = self.dump.random or bool(evidence and evidence.split.dataset.info.random)
+        notes = [*self.prepared.notes, *_cautions(self.dump, random)]
         outcome = measured = None
         if evidence:
             files, measured, outcome = self._with_samples(path, evidence, notes)
@@ -115,6 +116,7 @@ class Job:
             notes=notes,
             outcome=outcome,
             measured=measured,
+            random=random,
         )
 
     def _with_samples(
@@ -178,8 +180,7 @@ class Job:
         return Measurement(card, untouched, before.latency, after.latency, self.runtime.threads)
 
 
-def _cautions(dump: Dump, evidence: Evidence | None) -> list[str]:
-    random = dump.random or bool(evidence and evidence.split.dataset.info.random)
+def _cautions(dump: Dump, random: bool) -> list[str]:
     skipped = "so smoothing and bias correction were skipped"
     cautions = {
         "The samples were random, so this model is good for a smoke test only.": random,

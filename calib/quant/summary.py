@@ -80,6 +80,8 @@ class Quantization:
     """Of the search, if there was one."""
     measured: Measurement | None = None
     """None from a dump alone."""
+    random: bool = False
+    """Whether the recorded or the measured samples were made up."""
 
     @property
     def layers(self) -> list[str]:
@@ -155,7 +157,7 @@ class Quantization:
         return strict_json(
             {"summary": self.lines(), **sizes, "target": self.target, "settings": self.settings, **shares}
             | {"notes": self.notes, "search": self.outcome and self.outcome._asdict(), "measured": measured}
-            | {"layers": [each._asdict() for each in self.decisions]}
+            | {"random": self.random, "layers": [each._asdict() for each in self.decisions]}
             | {"tensors": [each._asdict() for each in self.tensors]}
         )
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 SHOWN = 10
+_SMOKE_TEST = "The samples were random, so this is a smoke test only."
 INFINITE = 1e308
 """What stands for infinity in a result's JSON."""
 
@@ -99,7 +100,7 @@ def _quantization(data: Json) -> Verdict:
     if scores := measured.get("scorecard"):
         samples = counted(scores["samples"], "held-back sample" if measured["held_back"] else "sample")
         caveat = "" if measured["held_back"] else "They helped to shape the model, so others may do worse."
-        caveat = next((note for note in data["notes"] if "smoke test" in note), caveat)
+        caveat = _SMOKE_TEST if data["random"] else caveat
         severity, headline = _judge(scores, [], samples, caveat)
     else:
         severity, headline = "warning", "Accuracy was not measured."
@@ -172,7 +173,7 @@ def _range(encoding: Json | None) -> str:
 def _comparison(data: Json) -> Verdict:
     before, after = data["float"], data["quantized"]
     samples = counted(data["samples"], "random sample" if data["random"] else "sample")
-    severity, headline = _judge(data, data["failures"], samples, "This is a smoke test only." if data["random"] else "")
+    severity, headline = _judge(data, data["failures"], samples, _SMOKE_TEST if data["random"] else "")
     tensors = sorted(data["tensors"], key=lambda tensor: tensor["position"])
     # Tensors that can only be quantized together each carry the noise of them all.
     shares = _shares([tensor["added"] / (1 + len(tensor["together"])) for tensor in tensors])
