@@ -185,3 +185,12 @@ def test_folders_of_a_language_model_with_a_cache(save, tmp_path):
 def test_a_folder_must_hold_one_model(pair, tmp_path):
     with pytest.raises(calib.CalibError, match=r"several models; give one of them: float.onnx, int8.onnx"):
         calib.compare(tmp_path, pair[1], feeds(rand(4, 8)))
+
+
+def test_layers_that_are_measured_together_share_a_row(save, cli, tmp_path):
+    graph = LINEAR.format("float", "N", "float", "first = MatMul(x, a) y = MatMul(first, b)")
+    w = np.resize(W, (8, 8))
+    models = save(build(graph, a=w, b=w), "f.onnx"), save(build(graph, a=w * 8, b=np.round(w, 1) / 8), "q.onnx")
+    np.save(tmp_path / "x.npy", np.concatenate(rand(4, 8, n=2)))
+    said = cli("compare", *models, "x.npy").stdout
+    assert said.count("2 layers") == 1 and "The row of first also stands for y." in said

@@ -80,15 +80,24 @@ def _say_costs(result: "Comparison") -> None:
 
 
 def _say_blame(result: "Comparison", top: int) -> None:
-    if not (listed := [tensor for tensor in result.tensors if tensor.measured][:top]):
+    # Layers that were measured together share their figures, so they share a row.
+    sites = {tensor.position: tensor for tensor in reversed(result.tensors) if tensor.measured}
+    if not (listed := [tensor for tensor in result.tensors if sites.get(tensor.position) is tensor][:top]):
         return
     samples = f"{result.blame_samples} sample{'s' * (result.blame_samples > 1)}"
     terminal.say("", f"What harms the outputs most, by their SQNR in dB on {samples}, on the CPU:")
     rows = [
-        (t.name, t.operator, t.cause, round(t.sqnr, 1), None if t.without is None else round(t.without, 1))
+        (
+            t.name,
+            t.operator,
+            f"{1 + len(t.together)} layers" if t.together else t.cause,
+            round(t.sqnr, 1),
+            None if t.without is None else round(t.without, 1),
+        )
         for t in listed
     ]
     terminal.say_table(("name", "operator", "cause", "only this quantized", "this and those above in float"), rows)
     terminal.say(
-        "In `calib quantize`, give a layer to --exclude, and an activation to --override NAME=uint16 or float."
+        *(f"The row of {t.name} also stands for {', '.join(t.together)}." for t in listed if t.together),
+        "In `calib quantize`, give a layer to --exclude, and an activation to --override NAME=uint16 or float.",
     )
