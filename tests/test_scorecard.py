@@ -12,6 +12,7 @@ from cases import F, build
 from calib import CalibError
 from calib.comparison import latency
 from calib.comparison.scorecard import Judge
+from calib.core.labels import Classes
 from calib.core.metrics import paired_interval, share_at_most
 from calib.exec.graph.indexing import index
 from calib.exec.graph.load import load
@@ -225,6 +226,41 @@ def test_accuracy_and_the_worst_samples(judge):
     assert {sample.name for sample in scorecard.worst} == {"s16", "s17", "s18", "s19"}
     with pytest.raises(CalibError, match="none of the model's 3 classes"):
         scorecard.add({"y": answers[0]}, {"y": answers[0]}, truth=3)
+
+
+def test_a_near_tie_is_not_the_worst_sample(card):
+    wanted = [np.array([[4, -4]], F)] * 3 + [np.array([[0.01, -0.01]], F)]
+    actual = [wanted[0], wanted[1] + F([2, -2]), wanted[2], wanted[3] + F([0.1, -0.1])]
+    worst = card(LINEAR, wanted, actual).worst
+    assert [sample.name for sample in worst] == ["s1", "s3"] and worst[1].sqnr > 20
+
+
+def test_nan_in_the_float_model_is_no_success(card):
+    nan, values = np.full((1, 10), np.nan, F), normal(1, 10)
+    nothing = card(LINEAR, [nan] * 2, [values] * 2)
+    assert nothing.sqnr == -np.inf and "float model gives only NaN" in nothing.broken
+    assert "NaN on 1 of 2 samples" in card(LINEAR, [nan, values], [values, values]).lines()[0]
+
+
+def test_outputs_that_are_always_empty_say_so(card):
+    assert "nothing was measured" in card(LINEAR, [normal(0, 6)] * 2, [normal(0, 6)] * 2).lines()[0]
+
+
+@pytest.mark.parametrize("name", ["src_key_padding_mask", "bool_masked_pos", "global_attention_mask"])
+def test_other_masks_hide_nothing(card, name):
+    wanted, mask = normal(1, 4, 10), np.array([[0, 0, 0, 1]])
+    actual = wanted * mask[..., None].astype(F)
+    assert card(LINEAR, [wanted], [actual], feed={name: mask}).sqnr < 3
+    assert card(LINEAR, [wanted], [actual], feed={"attention_mask": mask}).sqnr == np.inf
+
+
+@pytest.mark.parametrize("count", [4, 128])
+def test_class_folders_give_accuracy_for_any_number_of_classes(judge, count):
+    classes = Classes(folders=tuple(range(count)))
+    scorecard = judge(f"g (float[] x, float[] w) => (float[] y) {{ {LINEAR} }}").scorecard(classes, needs_labels=False)
+    logits = normal(1, count)
+    scorecard.add({"y": logits}, {"y": -logits}, truth=int(logits.argmax()))
+    assert (scorecard.accuracy.reference, scorecard.accuracy.quantized) == (100, 0)
 
 
 def test_intervals_hold_the_truth_95_times_in_100():

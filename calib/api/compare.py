@@ -90,6 +90,7 @@ def compare(
     scorecard = judge.scorecard(dataset.classes, needs_labels=needs_labels)
     pair = ModelPair(reference, candidate, judge, state, runtime)
     pair.run(dataset, scorecard, progress)
+    failures = _missed_goals(scorecard, min_sqnr, max_drop)
     costs, feeds = pair.costs(), pair.feeds
     del pair  # The blame opens sessions of its own.
 
@@ -118,7 +119,7 @@ def compare(
         tensors=blamed.tensors,
         blame_samples=blamed.samples,
         notes=[*scorecard.notes, *notes],
-        failures=_missed_goals(scorecard, min_sqnr, max_drop),
+        failures=failures,
     )
     if report is not None:
         outputs.write_text(Path(report), verdict.page(result.as_json()))

@@ -1,5 +1,6 @@
 """Decide which of two models' values are set against each other."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,13 +39,18 @@ def without_filler(values: Mapping[str, Any], feed: Mapping[str, Any], padding: 
 def real_positions(feed: Mapping[str, Any], shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
     """Where an attention mask in `feed` marks padding in an output of this shape: False there, by batch and token."""
     for name, mask in feed.items():
-        if "mask" in name.lower() and isinstance(mask, np.ndarray) and mask.ndim == 2 and len(shape) in (2, 3):
+        if _marks_real_tokens(name) and isinstance(mask, np.ndarray) and mask.ndim == 2 and len(shape) in (2, 3):
             # With a cache, the mask covers the past too.
             cached = len(shape) == 3 and any("past" in other for other in feed)
             real = (mask[:, -shape[1] :] if cached else mask) == 1
             if real.shape == shape[:2] and real.any() and not real.all() and mask.min() == 0:
                 return np.asarray(real)
     return None
+
+
+def _marks_real_tokens(name: str) -> bool:
+    """In other masks, such as `key_padding_mask` and `bool_masked_pos`, a 1 means something else."""
+    return re.fullmatch(r"(?!global)(.*(attention|attn|input)_?)?masks?([_.:]\d+)*", name.lower()) is not None
 
 
 def matched_rows(wanted: NDArray[Any], actual: NDArray[Any]) -> Pair:

@@ -21,8 +21,6 @@ from calib.exec.graph.nodes import Node
 Values = dict[str, Any]
 """By their names in the quantized model, and in the float model's types."""
 
-_LAYERS = operators.WEIGHTED | operators.RECURRENT | {"Einsum", "Gather"}
-
 
 class Culprit(NamedTuple):
     """A tensor of the float model that is rounded, or that a quantized layer gives."""
@@ -182,8 +180,8 @@ class Hybrid:
         layers = [
             Culprit(self._file_names.get(output, output), node.proto.op_type, "layer")
             for node in (*nodes, *inner)
-            if node.operator in _LAYERS
-            and not graph.constants.isdisjoint(node.inputs[: 1 if node.operator == "Gather" else 2])
+            if node.operator in operators.LAYERS | operators.LOOKUPS
+            and not graph.constants.isdisjoint(node.inputs[: 1 if node.operator in operators.LOOKUPS else 2])
             and (output := next(filter(None, node.outputs))) not in graph.constants
             and elements.element(graph.types[output]) in elements.FLOATS
         ]
@@ -206,4 +204,5 @@ def _signature(graph: FlatGraph, nodes: list[Node]) -> tuple[list[str], list[byt
 def _typed(array: Any, graph: FlatGraph, value: str) -> Any:
     """One model may hold a tensor in float16, and the other in float32."""
     code = graph.types[value].tensor_type.elem_type
-    return np.asarray(array, elements.dtype(code)) if code in elements.NATIVE_FLOATS else array
+    with np.errstate(over="ignore"):  # What float16 cannot hold becomes Inf, as it would in the model.
+        return np.asarray(array, elements.dtype(code)) if code in elements.NATIVE_FLOATS else array

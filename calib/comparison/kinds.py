@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.comparison.traits import LINEAR, OutputTraits
-from calib.exec.graph.operators import CONVOLUTIONS, NORMALIZATIONS, POOLS
+from calib.comparison.traits import OutputTraits
+from calib.exec.graph.operators import CONVOLUTIONS, LINEAR, NORMALIZATIONS, POOLS
 
 Kind = Literal[
     "logits",

@@ -26,6 +26,8 @@ _TIED_LOGITS = 0.1
 """Two logits are nearly tied within this share of the logits' standard deviation."""
 _TIED_PROBABILITIES = 0.8
 """Two probabilities are nearly tied if the smaller is this share of the larger."""
+_FAINT = 0.25
+"""A sample's logits count as having at least this share of the mean signal of the samples so far."""
 _CONFIDENT = 0.25
 """A score from here up counts as a detection."""
 _HARMLESS = 0.02
@@ -66,7 +68,7 @@ class OutputMeter:
         self._sums = ErrorSums()
         self._width = 0
         self._channels: dict[int, ChannelSums | None] = {}
-        self._samples = self._mismatched = self._wanted_size = self._actual_size = 0
+        self._samples = self._with_nan = self._mismatched = self._wanted_size = self._actual_size = 0
         self._rows = self._agreeing = self._tied = 0
         self._low, self._high = math.inf, -math.inf
         self._detections, self._detection_error, self._largest_score_error = 0, 0.0, 0.0
@@ -102,6 +104,7 @@ class OutputMeter:
         before_softmax = self.kind == "language-model logits" or self.traits.feeds_softmax
         sums = ErrorSums.of(ours, theirs, forgive_shift=before_softmax and ours.shape[1] > 1)
         self._sums.merge(sums)
+        self._with_nan += sums.count < ours.size and bool(np.isnan(ours).any())
         self._width = max(self._width, ours.shape[1])
         if self.kind in CLASSIFYING and not self.variable:
             choices = self._count_agreement(ours, theirs)
@@ -114,6 +117,9 @@ class OutputMeter:
         # A sample with nothing to detect has no signal. Its scores' error is set against one faint detection.
         parts = self._count_channels(wanted, actual)
         own = decibels(max(sums.signal, _CONFIDENT**2), sums.noise) if self.kind == "scores" else sums.sqnr
+        if self.kind == "logits" and self._sums.count:
+            # Nor do two logits that nearly tie have any. Their error is set against a share of the usual signal.
+            own = max(own, decibels(_FAINT * sums.count * self._sums.signal / self._sums.count, sums.noise))
         return min([own, *(decibels(max(p.signal, _CONFIDENT**2 * p.scores), p.noise) for p in parts)])
 
     def result(self, judged: bool) -> OutputError:
@@ -132,6 +138,11 @@ class OutputMeter:
             notes.append("judged by its scores" if part.scores else "judged by its worst part, as their scales differ")
         if sums.noise == math.inf:
             notes.append("the quantized model gives NaN or Inf")
+        if self._with_nan:
+            notes.append(f"the float model gives NaN on {self._with_nan:,} of {self._samples:,} samples, left out")
+            sqnr = sqnr if sums.count else -math.inf
+        if not self._wanted_size and not self._actual_size:
+            notes = ["empty in both models on every sample, so nothing was measured"]
         peak = self._high - self._low
         return OutputError(
             self.kind,
@@ -151,6 +162,8 @@ class OutputMeter:
         """Why the output is plainly broken, as the end of a sentence about it, or "" if it is not."""
         if self._sums.noise == math.inf:
             return "holds NaN or Inf"
+        if self._with_nan and not self._sums.count:
+            return "cannot be judged: the float model gives only NaN, so check the data"
         fewer, more = sorted((self._wanted_size, self._actual_size))
         if self._mismatched >= _ENOUGH / 2 and more > 2 * fewer:
             return f"has {self._actual_size:,} values where the float model's has {self._wanted_size:,}"

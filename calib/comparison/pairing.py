@@ -8,12 +8,9 @@ from onnx import helper
 
 from calib.core.dataset import Feed
 from calib.core.errors import CalibError
-from calib.exec.graph import elements, fragment, inference
+from calib.exec.graph import elements, fragment, inference, operators
 from calib.exec.graph.nodes import Graph, Index, Node
 from calib.exec.run.runtime import Runtime
-
-_CLAMPS = ("Relu", "Clip")
-"""Quantizers drop these where the range of the rounding after them clamps as they do."""
 
 
 class FlatGraph:
@@ -133,12 +130,15 @@ def _before_dropped_clamp(reference: FlatGraph, quantized: FlatGraph, value: str
     """ONNX Runtime's quantizer gives a dropped Relu's name to the tensor before it."""
     ours, theirs = reference.producers[value], quantized.producers[value]
     only_rounded = all(reader.proto.op_type == "QuantizeLinear" for reader in quantized.readers[value])
-    kept = (*_CLAMPS, "Max", "Min", "DequantizeLinear", "FusedConv", "FusedGemm")
-    dropped = ours.operator in _CLAMPS and theirs.proto.op_type not in kept and only_rounded
+    kept = (*operators.CLAMPS, "Max", "Min", "DequantizeLinear", "FusedConv", "FusedGemm")
+    dropped = ours.operator in operators.CLAMPS and theirs.proto.op_type not in kept and only_rounded
     return ours.inputs[0] if dropped else value
 
 
 def _after_dropped_clamp(reference: FlatGraph, quantized: FlatGraph, tensor: str, rounded: str) -> str:
+    """A quantizer may drop a Relu or a Clip, as the rounding clamps too. It then stands for the clamp's result."""
     readers = reference.readers[tensor]
-    kept = any(reader.operator in _CLAMPS for reader in quantized.readers[rounded])
-    return readers[0].outputs[0] if len(readers) == 1 and readers[0].operator in _CLAMPS and not kept else tensor
+    kept = any(reader.operator in operators.CLAMPS for reader in quantized.readers[rounded])
+    return (
+        readers[0].outputs[0] if len(readers) == 1 and readers[0].operator in operators.CLAMPS and not kept else tensor
+    )

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from calib.comparison.accuracy import Accuracy
 from calib.comparison.alignment import as_array, without_filler
 from calib.comparison.kinds import OutputForm, classify
@@ -20,8 +22,8 @@ from calib.exec.graph.nodes import Index
 WORST_KEPT = 10
 _ANSWERING = ("probabilities", "logits", "integers", "scores")
 """The kinds of output that labels are checked against, the likeliest first."""
-_MAYBE_ANSWERING = ("embedding", "values")
-"""These too, where the user asks for accuracy: 128 classes look like an embedding."""
+_MAYBE_ANSWERING = ("embedding", "values", "language-model logits")
+"""These too, where the user asks for accuracy or the data has as many classes: 128 classes look like an embedding."""
 
 
 class SampleError(NamedTuple):
@@ -114,7 +116,7 @@ class Scorecard:
                 self._worst[output] = sorted(kept, key=lambda sample: sample.sqnr)[:WORST_KEPT]
         if truth is not None and not self._unusable_labels:
             try:
-                self._accuracy = self._accuracy or Accuracy(self._answering_output())
+                self._accuracy = self._accuracy or Accuracy(self._answering_output(wanted))
                 output = self._accuracy.output
                 self._accuracy.add(wanted[output], actual[output], truth, self._forms[output], self._classes)
             except CalibError as error:
@@ -191,9 +193,16 @@ class Scorecard:
         steady = [name for name in numbers if not self._meters[name].variable]
         return (numbers if self._judge.selected else steady) or numbers or names
 
-    def _answering_output(self) -> str:
-        ranks = _ANSWERING + _MAYBE_ANSWERING * (self._needs_labels or self._judge.selected)
-        names = [name for name in self._judge.needed if name in self._forms and self._forms[name].kind in ranks]
+    def _answering_output(self, wanted: Mapping[str, Any]) -> str:
+        """The output that labels are checked against."""
+        ranks, asked = _ANSWERING + _MAYBE_ANSWERING, self._needs_labels or self._judge.selected
+        known_classes = (len(self._classes.folders) or len(set(self._classes.indices.values())),)
+
+        def answers(name: str) -> bool:
+            kind = self._forms[name].kind
+            return kind in _ANSWERING or (kind in ranks and (asked or np.shape(wanted[name])[1:] == known_classes))
+
+        names = [name for name in self._judge.needed if name in self._forms and answers(name)]
         if not names:
             kinds = ", ".join(f"{name!r} holds {form.kind}" for name, form in list(self._forms.items())[:3])
             raise CalibError(f"labels need an output that picks a class, but {kinds}")

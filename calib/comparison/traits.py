@@ -7,18 +7,9 @@ from dataclasses import dataclass, field
 from calib.exec.graph import elements, operators, signature
 from calib.exec.graph.nodes import Index, Node
 
-LINEAR = operators.MATMULS | operators.GEMMS | {"com.microsoft.MatMulNBits", "ai.onnx.ml.LinearClassifier"}
-_LAYERS = LINEAR | operators.WEIGHTED | operators.RECURRENT | {"Einsum"}
-_MOVING = operators.RESHAPING | operators.PERMUTING | operators.SELECTING | operators.RESIZING
-_MOVING |= {"Identity", "Cast", "Dropout", "ai.onnx.ml.ZipMap"}
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
-_SIZING_INPUTS = {
-    **operators.SIZE_INPUTS,
-    **dict.fromkeys(("NonMaxSuppression", "NonZero", "Unique"), slice(None)),
-    **dict.fromkeys(("Compress", "Reshape", "Slice", "TopK"), slice(1, None)),
-    "Loop": slice(1),
-}
-"""For each operator, the inputs whose values decide the shape of its result."""
+_LOOKED_PAST = operators.RESHAPING | operators.PERMUTING | operators.SELECTING | operators.RESIZING
+_LOOKED_PAST |= {"Identity", "Cast", "Dropout", "ai.onnx.ml.ZipMap"}
+"""Operators whose result is the same kind of thing as their first input: logits stay logits."""
 _CACHE_NAME = re.compile(r"(^|[^a-z])(presents?|past|cache[ds]?)([^a-z]|$)")
 
 
@@ -84,9 +75,9 @@ def _ends(index: Index, output: str, constants: set[str]) -> Iterator[Node]:
         computed = [source for source in node.inputs if source and source not in constants]
         if node.operator == "If":
             waiting += [body.outputs[node.outputs.index(value)] for body in node.bodies.values()]
-        elif node.operator in _MOVING:
+        elif node.operator in _LOOKED_PAST:
             waiting += node.inputs[:1]
-        elif node.operator in _ARITHMETIC and len(computed) == 1:
+        elif node.operator in operators.ARITHMETIC and len(computed) == 1:
             waiting += computed
         else:
             yield node
@@ -100,23 +91,27 @@ def _is_cache(index: Index, name: str, value: str) -> bool:
 
 
 def _data_dependent(index: Index) -> tuple[set[str], set[str]]:
-    """The values whose shape follows the results of layers, and those that hold what a TopK picked from them."""
+    """The values whose shape quantization can change, and those whose order it can, since a TopK picked them."""
     computed: set[str] = set()
     resized: set[str] = set()
     reordered: set[str] = set()
     for node in index.main.walk():
         operator, outputs = node.operator, [value for value in node.outputs if value]
         reads = [*node.reads, *(value for body in node.bodies.values() for value in body.outputs)]
-        if operator in _LAYERS or (operator not in ("Shape", "Size") and not computed.isdisjoint(reads)):
+        if operator in operators.LAYERS or (operator not in ("Shape", "Size") and not computed.isdisjoint(reads)):
             computed.update(outputs)
         if operator.startswith("Scatter"):  # It puts what was picked back in its place, as a mixture of experts does.
             reads = node.inputs[:1]
-        sizing = node.inputs[_SIZING_INPUTS.get(operator, slice(0))]
+        sizing = node.inputs[operators.SHAPE_DECIDING_INPUTS.get(operator, slice(0))]
         if not computed.isdisjoint(sizing) or not resized.isdisjoint(reads):
             resized.update(outputs)
         if operator == "TopK" and node.inputs[0] in computed:
             reordered.update(outputs[1:])
-        elif operator not in _LAYERS and not operator.startswith(("Reduce", "Shape")) and reordered.intersection(reads):
+        elif (
+            operator not in operators.LAYERS
+            and not operator.startswith(("Reduce", "Shape"))
+            and reordered.intersection(reads)
+        ):
             reordered.update(outputs)
     return resized, reordered
 
@@ -124,7 +119,7 @@ def _data_dependent(index: Index) -> tuple[set[str], set[str]]:
 def _token_tables(index: Index) -> Iterator[tuple[int, str]]:
     """The rows of each embedding table, and the input that is looked up in it."""
     for node in index.main.walk():
-        if node.proto.op_type not in ("Gather", "GatherBlockQuantized"):
+        if node.operator not in operators.LOOKUPS:
             continue
         table, tokens = (_origin(index, value) for value in node.inputs[:2])
         if table in index.weights and tokens in index.main.inputs and "pos" not in tokens.lower():
@@ -134,6 +129,6 @@ def _token_tables(index: Index) -> Iterator[tuple[int, str]]:
 
 
 def _origin(index: Index, value: str) -> str:
-    while (node := index.producers.get(value)) and node.operator in _MOVING - {"Gather"}:
+    while (node := index.producers.get(value)) and node.operator in _LOOKED_PAST - operators.LOOKUPS:
         value = node.inputs[0]
     return value

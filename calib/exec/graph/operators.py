@@ -27,6 +27,12 @@ BIAS_INPUT = dict.fromkeys(WEIGHTED - MATMULS, 2)
 ROTARY = _names("RotaryEmbedding", "RotaryEmbedding GroupQueryAttention")
 """Their constant matrices are sines and cosines, and no weights."""
 RECURRENT = _names("LSTM GRU RNN")
+LINEAR = MATMULS | GEMMS | {"com.microsoft.MatMulNBits", "ai.onnx.ml.LinearClassifier"}
+"""Fully connected layers, whose results have their channels last."""
+LAYERS = WEIGHTED | LINEAR | RECURRENT | {"Einsum"}
+"""Every operator that may multiply by weights and sum."""
+LOOKUPS = _names("Gather", "GatherBlockQuantized")
+"""They take the rows of their first input, such as an embedding table, that their second names."""
 
 RESHAPING = _names("Reshape Flatten Squeeze Unsqueeze")
 """The output holds all of the first input's elements, in the same order."""
@@ -52,6 +58,8 @@ UNARY = _names(
 """A function of each element of the first input. Clip's other inputs are scalars."""
 BINARY = _names("Add Sub Mul Div Pow Mod PRelu Min Max Sum Mean", "BiasGelu FastGelu")
 """Elementwise over inputs that broadcast. Min, Max, Sum and Mean take any number, and FastGelu's bias is optional."""
+ARITHMETIC = _names("Add Sub Mul Div")
+CLAMPS = _names("Relu Clip")
 ELEMENTWISE = UNARY | BINARY
 LOGICAL = _names("Equal Less LessOrEqual Greater GreaterOrEqual Not And Or Xor")
 """Elementwise, with a boolean result."""
@@ -106,6 +114,13 @@ SIZE_INPUTS = {
     **dict.fromkeys(_names("Resize Upsample"), slice(1, None)),
 }
 """Operators whose output can be of any size, and the inputs whose values decide it."""
+SHAPE_DECIDING_INPUTS = {
+    **SIZE_INPUTS,
+    **dict.fromkeys(_names("NonMaxSuppression NonZero Unique"), slice(None)),
+    **dict.fromkeys(_names("Compress Reshape Slice TopK"), slice(1, None)),
+    "Loop": slice(1),
+}
+"""All the inputs whose values decide the shape of an operator's result."""
 
 
 class Operation(Protocol):
