@@ -35,7 +35,7 @@ def test_the_example_gains_on_unseen_samples(cli, example_model, example_data, o
     stats, unseen = calib.record(example_model, images[:128], out=tmp_path / "stats.h5"), [{"image": images[128:]}]
     calib.quantize(example_model, stats, out, skip="error_diffusion", **UINT8)  # It would anticipate the fitting.
     before = sqnr(example_model, out, unseen)
-    options = "--data", "known.npy", "--limit", 100, "--activations", "uint8"
+    options = "--data", "known.npy", "--limit", 100, "--activations", "uint8", "--skip", "error_diffusion"
     text = cli("quantize", example_model, "stats.h5", "-o", out, *options).stdout
     searched, held = map(int, re.search(r"Searched on (\d+) samples.* On (\d+) more", text).groups())
     assert searched + held == 100 and searched > held > 0

@@ -12,6 +12,9 @@ from calib.quant.prepare.prepared import Prepared
 
 TOLERANCE = 1e-3
 """The most that an output may differ, as a share of its root mean square. Sums in another order differ far less."""
+_SMALL_BYTES = 8 << 20
+_SUBTLE = {"Resize", "Upsample", "RoiAlign", "GridSample", "DFT", "GroupNormalization", "Hardmax", "Scatter"}
+"""A large model is run only if it holds one of these. Other rewrites move an attribute, or spell out a definition."""
 
 
 def check_upgrade(prepared: Prepared, feeds: Iterable[Feed], runtime: Runtime) -> None:
@@ -19,13 +22,17 @@ def check_upgrade(prepared: Prepared, feeds: Iterable[Feed], runtime: Runtime) -
     before = prepared.before_upgrade
     if before is None or any(node.random for node in before.nodes()):
         return
-    old, new = (proto.open_model(graph, runtime, optimize=False) for graph in (before, prepared.graph))
+    large = sum(constant.nbytes for constant in before.constants.values()) > _SMALL_BYTES
+    if large and not any(node.operator in _SUBTLE or (node.captures and not node.bodies) for node in before.nodes()):
+        return
+    old = proto.open_model(before, runtime, optimize=False)
     for feed in feeds:
         try:
             wanted = old.run(feed)
         except CalibError:
             continue  # Made-up input may have a size or a value that the model refuses.
-        for name, actual in new.run(feed).items():
+        del old
+        for name, actual in proto.open_model(prepared.graph, runtime, optimize=False).run(feed).items():
             if _differs(wanted[name], actual):
                 raise CalibError(
                     f"raising the opset of {before.model.path} from {before.opsets['']} to {prepared.graph.opsets['']} "

@@ -16,7 +16,7 @@ BLOCK = 1600
 """Correlations are kept only within blocks of so many inputs, which bounds time and memory."""
 _CONVOLUTION_SAVING = 2
 """A convolution gets so many times fewer of both. On ResNet-50 that halves the time, and loses nothing."""
-_CONVOLUTION_PRIOR = 0.5
+_CONVOLUTION_PRIOR = 0.2
 """The vectors of one picture are much alike, so a convolution leans this much more on what is assumed without data."""
 _WAITING = 512
 _DAMPING = 0.01
