@@ -1,6 +1,8 @@
 """The probe, and checking a model against a dump."""
 
 import json
+import pickle
+import shutil
 
 import brute_force
 import cases
@@ -86,6 +88,7 @@ def test_a_resumed_run_has_the_same_probe(save, stats, tmp_path):
 
 
 def test_a_renamed_model_gets_the_ranges_under_its_names(save, stats, tmp_path, monkeypatch):
+    assert stats.dump.probe is not None
     monkeypatch.setattr(probe, "summarize", None)
     path = save(onnx.compose.add_prefix(network(), "new/"), external=True)
     calib.export(stats, "quark", tmp_path / "out.json", for_model=path, overrides={"new/y": (0, 9)})
@@ -235,3 +238,23 @@ def test_a_dropout_that_is_switched_off_is_not_random(save):
     text = "g (float[4,8] x) => (float[4,8] y) { t = MatMul(x, w) u = Add(t, v) y = Dropout(u, ratio, training) }"
     path = save(build(text, w=W, v=W[0], ratio=F(0.5), training=False))
     assert not matching.match(calib.record(path, cases.feeds(rand(4, 8))).dump, optimized(path)).unmatched
+
+
+def test_a_recording_in_memory_outlives_its_model(save, tmp_path):
+    samples = cases.feeds(rand(1, 3, 8, 8))
+    for external in (False, True):
+        folder = tmp_path / str(external)
+        folder.mkdir()
+        path = folder / "model.onnx"
+        weights = {"k": rand(32, 3, 3, 3)[0]}
+        model = build("g (float[N,3,H,W] x) => (float[N,32,H,W] y) { c = Conv(x, k) y = Tanh(c) }", **weights)
+        onnx.save(model, path, save_as_external_data=external)
+        stats = calib.record(path, samples)
+        calib.record(path, samples, out=tmp_path / "stats.h5", memory="1G")
+        shutil.rmtree(folder)
+        for memory in ("2M", "3M"):  # Pushes its plan out of the cache.
+            calib.record(save(network()), samples, memory=memory)
+        late, saved = pickle.loads(pickle.dumps(stats.dump)), calib.load(tmp_path / "stats.h5").dump
+        assert np.isfinite(late.probe).all()
+        np.testing.assert_array_equal(late.probe, saved.probe)
+        np.testing.assert_array_equal(late.sensitivity.gain, saved.sensitivity.gain)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,10 +22,15 @@ from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.core.samples import SampleRows
+from calib.core.sensitivity import Sensitivity
 from calib.core.totals import Totals
 from calib.exec.graph.load import save
+from calib.exec.plan.cutting import LIGHT_BYTES
+from calib.exec.run.execution_plan import ExecutionPlan, prepare
 from calib.exec.run.executor import Executor, Settings
+from calib.exec.run.providers import CPU
 from calib.exec.run.runtime import Provider
+from calib.exec.run.state import State
 from calib.exec.stats import probe
 from calib.io import package
 
@@ -85,14 +91,33 @@ def bare_dump(executor: Executor, totals: Totals, samples: SampleRows, dataset: 
 
 
 def completed(executor: Executor, dump: Dump) -> Dump:
-    """With the probe, by which its model is recognized, and with each tensor's sensitivity."""
-    dump = replace(dump, probe=probe.summarize(executor.plan))
+    """With the probe, by which its model is recognized, and with each tensor's sensitivity.
+
+    Where `can_defer` allows, each is worked out when it is first read.
+    """
+    plan, state = executor.plan, executor.state
+    if not can_defer(executor):
+        return replace(dump, probe=probe.summarize(plan), sensitivity=_sensitivity(dump, plan, state))
+    # The dump holds on to the models alone. Their sessions are left to the cache of plans.
+    reopen = partial(prepare, [analysis.index.model for analysis in plan.analyses], plan.options)
+    return replace(
+        dump, probe=lambda: probe.summarize(reopen()), sensitivity=lambda: _sensitivity(dump, reopen(), state)
+    )
+
+
+def can_defer(executor: Executor) -> bool:
+    """Whether the models are light, and need nothing that might change or go, such as a file or a device."""
+    runtime, indexes = executor.plan.options.runtime, [analysis.index for analysis in executor.plan.analyses]
+    in_memory = all(not index.model.stamps and index.weight_bytes < LIGHT_BYTES for index in indexes)
+    return in_memory and runtime.provider_names == [CPU] and not runtime.custom_ops
+
+
+def _sensitivity(dump: Dump, plan: ExecutionPlan, state: State) -> Sensitivity | None:
     if dump.minmax_only or "only" in dump.options or not len(dump.samples):
-        return dump
+        return None
     from calib.quant.assessment import assess
 
     # A model that cannot be prepared for quantizing must not cost a finished recording.
     with suppress(Exception):
-        indexes = [analysis.index for analysis in executor.plan.analyses]
-        return replace(dump, sensitivity=assess(dump, indexes, executor.state))
-    return dump
+        return assess(dump, [analysis.index for analysis in plan.analyses], state)
+    return None

@@ -104,7 +104,10 @@ def record(
             results = cluster.run(work, executor, samples, total, journal.carried, scheduler, client)
         else:
             left = total and total - journal.samples
-            results = threads.run(executor, samples, workers or executor.workers, journal.carried, left)
+            probing = out is not None or not opening.can_defer(executor)
+            results = threads.run(
+                executor, samples, workers or executor.workers, journal.carried, left, probing=probing
+            )
         with closing(results):
             for each in results:
                 journal.add(each)

@@ -1,6 +1,6 @@
 """Everything that a recording leaves, and the view of one tensor in it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from calib.core import moments
 from calib.core.arguments import public
 from calib.core.catalog import Catalog
 from calib.core.dataset import DatasetInfo
+from calib.core.deferred import Deferrable
 from calib.core.errors import CalibError
 from calib.core.histogram import Floats, Histogram
 from calib.core.samples import SampleRows
@@ -29,9 +30,13 @@ class Dump:
     options: dict[str, Any] = field(default_factory=dict)
     """Those that bear on the statistics, as JSON values: minmax_only, memory, providers, carry, set and so on."""
     versions: dict[str, str] = field(default_factory=dict)
-    probe: Floats | None = None
+    probe: Deferrable[Floats] = Deferrable()  # noqa: RUF009
     """(tensors, summaries) from one synthetic input; NaN for a tensor that it did not reach."""
-    sensitivity: Sensitivity | None = None
+    sensitivity: Deferrable[Sensitivity] = Deferrable()  # noqa: RUF009
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy holds the values of deferred fields, and not the model that they come from."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def shapes(self) -> dict[str, ShapeRange]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ _PIECE = 1 << 17
 ACTIVATION_TYPES = ("uint8", "int8", "int16", "uint16")
 
 
+@cache
 def grid(dtype: str, symmetric: bool) -> Grid:
     """The levels that an activation of this type has."""
     return Grid(np.iinfo(dtype).bits, symmetric)

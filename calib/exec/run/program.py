@@ -1,5 +1,6 @@
 """Run one graph, step by step, showing its tapped values to an observer."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -52,17 +53,22 @@ class Program:
             for node in graph.nodes
             if node.bodies
         }
+        self._first_run = threading.Lock()
+        """Taken by the first thread to run the graph, and never released."""
         self._tapped_inputs = [value for value in self.scheduler.given if value in self._taps]
         self._input_taps = self.scheduler.taps(self._tapped_inputs)
 
     def run(self, values: dict[str, Any], observer: Observer) -> list[Any]:
         """Give the graph's outputs. `values` holds its inputs and captures, and is used up."""
-        observer.enter(self)
-        observer.observe(self._input_taps, [values[value] for value in self._tapped_inputs])
         steps = self.scheduler.schedule(values).steps
-        for step, _ in steps:  # Threads that start together each open the sessions that no other is opening.
-            if not step.controls:
-                self._segment(step).open(wait=False)
+        if self._first_run.acquire(blocking=False):
+            # The observer may now reduce large constants. Other threads open sessions meanwhile.
+            observer.enter(self)
+            self._open(steps)
+        else:
+            self._open(steps)
+            observer.enter(self)
+        observer.observe(self._input_taps, [values[value] for value in self._tapped_inputs])
         values.update(self._host_constants)
         for step, dead in steps:
             if step.controls:
@@ -81,6 +87,12 @@ class Program:
         """Compute the tapped constants, a few at a time."""
         for names, arrays in self._compute([value for value in self._taps if value in self.constants]):
             yield self.scheduler.taps(names), arrays
+
+    def _open(self, steps: list[tuple[ScheduledStep, list[str]]]) -> None:
+        """Threads that start together each open the sessions that no other is opening."""
+        for step, _ in steps:
+            if step not in self._segments and not step.controls:
+                self._segment(step).open(wait=False)
 
     def _segment(self, step: ScheduledStep) -> Segment:
         if step not in self._segments:

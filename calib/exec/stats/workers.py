@@ -42,11 +42,17 @@ class Batch:
 
 
 def run(
-    executor: Executor, samples: Iterable[Sample], workers: int, carried: Feed | None = None, count: int | None = None
+    executor: Executor,
+    samples: Iterable[Sample],
+    workers: int,
+    carried: Feed | None = None,
+    count: int | None = None,
+    *,
+    probing: bool = False,
 ) -> Generator[Batch, None, None]:
     """Give batches in order, then raise the first error if there was one. Closing it stops the threads.
 
-    `count` is how many samples there are, if that is known.
+    `count` is how many samples there are, if that is known. With `probing`, the threads also work out the probe.
     """
     crew = _Crew(executor)
     if executor.hooks:
@@ -60,8 +66,8 @@ def run(
     previous: Future[Batch] | Feed = carried or {}
     pool = ThreadPoolExecutor(workers, "calib")
     try:
-        # The dump will need it, and now is when threads would wait for one another to open sessions.
-        probed = pool.submit(probe.summarize, executor.plan)
+        # At the start, threads would otherwise wait for one another to open sessions.
+        probed = pool.submit(probe.summarize, executor.plan) if probing else None
         for group in crew.groups(samples, workers, count):
             previous = pool.submit(crew.run, group, previous)
             pending.append(previous)
@@ -71,7 +77,8 @@ def run(
             yield from crew.deliver(pending.popleft().result())
         if crew.reading_error:
             raise crew.reading_error
-        probed.result()
+        if probed:
+            probed.result()
     finally:
         crew.stopped.set()
         pool.shutdown(cancel_futures=True)

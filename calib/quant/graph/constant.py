@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ class Constant:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     load: Callable[[], Array]
-    """Reads the values anew on each call. The result must not be written to, unless it is `private`."""
+    """May read the values anew on each call. The result must not be written to, unless it is `private`."""
     private: bool = False
     """Whether each call gives memory that nothing else holds."""
 
@@ -30,12 +30,13 @@ class Constant:
         return cls(array.shape, array.dtype, lambda: array)
 
     @classmethod
-    def stored(cls, tensor: TensorProto, model: Model) -> "Constant":
-        """An initializer of a model's file."""
+    def stored(cls, tensor: TensorProto, model: Model, keep: bool = False) -> "Constant":
+        """An initializer of a model's file. With `keep`, it stays in memory once it has been read."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return cls.of(numpy_helper.to_array(tensor))
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        return cls(tuple(tensor.dims), dtype, partial(_read, tensor, model), private=True)
+        read = partial(_read, tensor, model)
+        return cls(tuple(tensor.dims), dtype, cache(read) if keep else read, private=not keep)
 
     @property
     def ndim(self) -> int:

@@ -12,6 +12,9 @@ from calib.exec.graph.load import Model
 from calib.exec.graph.nodes import Graph, Index, Node
 from calib.quant.graph.constant import Constant
 
+_KEPT_BYTES = 128 << 20
+"""A model's weights up to this total are read from its file once, and not for each pass that needs them."""
+
 
 def operation(operator: str, inputs: Sequence[str], output: str, name: str = "", **attributes: Any) -> Node:
     """A new operation with one output, in no graph yet."""
@@ -46,7 +49,8 @@ class ModelGraph:
     @classmethod
     def of(cls, index: Index) -> "ModelGraph":
         """From a model that was just read. Functions are already inlined."""
-        constants = {name: Constant.stored(tensor, index.model) for name, tensor in index.weights.items()}
+        keep = index.weight_bytes <= _KEPT_BYTES
+        constants = {name: Constant.stored(tensor, index.model, keep) for name, tensor in index.weights.items()}
         return cls(index.model, _copied(index.main, {}), constants, index.opsets)
 
     def copy(self) -> tuple["ModelGraph", dict[Node, Node]]:

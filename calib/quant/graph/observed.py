@@ -15,6 +15,7 @@ from calib.quant.graph.model import ModelGraph
 from calib.quant.graph.proto import Shapes
 
 _UNIFORM_POINTS = 64
+_OF_THE_SOURCE = ("real", "distribution", "has_moments", "source_channels")
 _SAME_RANK = operators.ELEMENTWISE | operators.POOLS | operators.NORMALIZATIONS | {"Concat", "Resize", "Pad"}
 
 
@@ -148,7 +149,10 @@ class Observed:
 
     def mapped(self, shift: Floats | float, scale: Floats | float) -> "Observed":
         """That of `(x - shift) / scale`."""
-        return replace(self, shift=self.shift + shift * self.scale, scale=self.scale * scale)
+        mapped = replace(self, shift=self.shift + shift * self.scale, scale=self.scale * scale)
+        # What is known of the source still holds, and smoothing tries many scales.
+        vars(mapped).update({name: value for name, value in vars(self).items() if name in _OF_THE_SOURCE})
+        return mapped
 
     @property
     def is_mapped(self) -> bool:

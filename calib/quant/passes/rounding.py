@@ -1,10 +1,12 @@
 """Round the weights from the dump alone, and correct the biases while each layer's weights are loaded."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from calib.core.encoding import Array, Block, Encoding
+from calib.exec.run.parallelism import cpus
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.storage import ArrayStore
@@ -14,14 +16,23 @@ from calib.quant.weights import error_diffusion, nearest, scale_search
 
 _FOUR_BITS_WORSE = (255 / 15) ** 2
 """How many times as much noise a block has at 4 bits as at 8."""
+_MOST_THREADS, _SIDE_BY_SIDE_BYTES = 4, 16 << 20
+"""Weights up to this size are rounded on threads. Larger ones take turns, since each needs copies of itself."""
 
 
 def run(plan: QuantPlan) -> None:
     """For every layer that is not in float."""
     store, groups = ArrayStore(), layers.by_weight(plan.with_mode("integer", "weight-only"))
-    for sharing in groups:
-        # On an NPU, a table has its integers already, since it shares its encoding with its output.
-        if not plan.layers[sharing[0]].tied_to and not plan.layers[sharing[0]].weights:
+    # On an NPU, a table has its integers already, since it shares its encoding with its output.
+    wanted = [each for each in groups if not plan.layers[each[0]].tied_to and not plan.layers[each[0]].weights]
+    small = [sharing for sharing in wanted if sharing[0].weight.nbytes <= _SIDE_BY_SIDE_BYTES]
+    pool = ThreadPoolExecutor(min(cpus(), _MOST_THREADS), "calib")
+    try:
+        list(pool.map(lambda sharing: _round(plan, sharing, store), small))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for sharing in wanted:
+        if not plan.layers[sharing[0]].weights:
             _round(plan, sharing, store)
     for lookups in groups:
         if head := plan.layers[lookups[0]].tied_to:
