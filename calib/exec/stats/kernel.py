@@ -28,6 +28,8 @@ UNREADABLE = -1
 # The positions, in 8-byte words, of the fields of NumPy's array object that the kernel reads.
 _TYPE, _DATA, _RANK, _DIMS, _FLAGS = (object.__basicsize__ // 8 + word for word in (-1, 0, 1, 2, 6))
 _C_CONTIGUOUS = 1
+_ITEMS = object.__basicsize__ // 8 + 1
+"""Likewise, where a Python list has the address of its items."""
 
 _INF = 0x7F800000
 _FLOOR_KEY = int(np.float32(MASK_FLOOR).view(np.int32)) ^ 0x7FFFFFFF
@@ -57,9 +59,13 @@ class RunningTally(NamedTuple):
 
 @cache
 def check_array_layout() -> None:
-    """Make sure that NumPy's array objects are as the kernel takes them to be. That is no public interface."""
+    """Make sure that lists and NumPy's arrays are as the kernel takes them to be. That is no public interface."""
     array = np.zeros((3, 5, 7), np.float32)
-    for each in (array, array.T):
+    arrays = [array, array.T]
+    items = (ctypes.c_int64 * 2).from_address(ctypes.c_int64.from_address(id(arrays) + 8 * _ITEMS).value)
+    if list(items) != list(map(id, arrays)):
+        raise CalibError(f"calib cannot read the lists of Python {sys.version}: upgrade calib, or use CPython")
+    for each in arrays:
         words = (ctypes.c_int64 * (_FLAGS + 1)).from_address(id(each))
         found = words[_TYPE], words[_DATA], words[_RANK] & 0xFFFFFFFF, words[_FLAGS] & _C_CONTIGUOUS
         known = sys.byteorder == "little" and found == (id(np.ndarray), each.ctypes.data, 3, each is array)
@@ -213,7 +219,7 @@ def _add_histogram(
 
 @compiled
 def reduce(
-    objects: NDArray[np.int64],
+    arrays: int,
     taps: NDArray[np.int64],
     start: int,
     identities: tuple[int, int],
@@ -226,12 +232,14 @@ def reduce(
 ) -> int:
     """Add arrays to a tally from `start` on, and give how far it got: it stops when the pool may run out.
 
-    `objects` holds the addresses of C-contiguous NumPy arrays, of float64 if `wide` and else of float32. Reading
-    them in place spares a call for each, which for a small model would cost more than the reduction. None is passed
-    over, and any other object gives `UNREADABLE`. `identities` are the addresses of `numpy.ndarray` and of None.
+    `arrays` is the address of a list with a C-contiguous NumPy array for each tap, of float64 if `wide` and else of
+    float32. Reading them in place spares a call for each, which for a small model would cost more than the reduction.
+    None is passed over, and any other object gives `UNREADABLE`. `identities` are the addresses of `numpy.ndarray` and
+    of None.
     """
     binned, lanes, sums = len(pool.table) > 0, pointer(scratch[0].ctypes.data, np.uint32), scratch[1]
-    for position in range(start, len(objects)):
+    objects = pointer(pointer(arrays, np.int64)[_ITEMS], np.int64)
+    for position in range(start, len(taps)):
         if binned and pool.owners[0] + PAGES >= len(pool.owners):
             return position
         if objects[position] == identities[1]:
@@ -270,4 +278,4 @@ def reduce(
         _add_views(data, size, wide, span, tap, tables, sample, tally)
         if binned:
             _add_histogram(data, size, wide, span, tap, lanes, in_lanes, pool)
-    return len(objects)
+    return len(taps)

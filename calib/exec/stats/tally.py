@@ -1,7 +1,7 @@
 """Running counts, histograms and per-channel ranges, in the form that the kernel updates."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -42,23 +42,17 @@ class Tally:
         self._running, self._sums = RunningTally(self.counts, self._extremes), scanning.make_sums(layout.widest_scan)
         table = np.zeros(layout.taps * PAGES * layout.binned, np.uint32)
         self._pool = PagePool(table, np.zeros(1, np.int64), np.zeros(PAGE, np.uint64))
+        self._machine_code: Callable[..., int] | None = None
 
     def add(self, taps: NDArray[np.int64], arrays: Sequence[Any], wide: bool, sample: SampleTally) -> None:
         """Count one array for each tap. They must be C-contiguous, and float64 if `wide` or else float32."""
-        objects, done = np.fromiter(map(id, arrays), np.int64, len(taps)), 0
+        held, done = list(arrays), 0
+        assert len(held) >= len(taps)
         tables, scratch = self.layout.tables, (_thread.lanes, self._sums)
         while True:
-            try:
-                done = kernel.reduce(
-                    objects, taps, done, _IDENTITIES, wide, tables, sample, self._running, self._pool, scratch
-                )
-            except (numba.core.errors.NumbaError, NotImplementedError) as error:
-                remedy = (
-                    "unset NUMBA_DISABLE_JIT"
-                    if numba.config.DISABLE_JIT
-                    else "upgrade calib, or install an earlier Numba"
-                )
-                raise CalibError(f"Numba {numba.__version__} cannot compile calib's kernel: {remedy}") from error
+            done = (self._machine_code or self._first_reduce)(
+                id(held), taps, done, _IDENTITIES, wide, tables, sample, self._running, self._pool, scratch
+            )
             if done == len(taps):
                 return
             if done == kernel.UNREADABLE:
@@ -97,6 +91,23 @@ class Tally:
             return histogram.EMPTY
         parts = [self._clamped(view) for view in self.layout.rows[row].views]
         return parts[0] if len(parts) == 1 else histogram.add(parts)
+
+    def _first_reduce(self, *arguments: Any) -> int:
+        """Call the kernel, and let later calls go straight to its machine code.
+
+        Numba would otherwise inspect the arguments' types each time, which holds the GIL. They never change.
+        """
+        dispatcher: Any = kernel.reduce
+        try:
+            done: int = dispatcher(*arguments)
+        except (numba.core.errors.NumbaError, NotImplementedError) as error:
+            remedy = (
+                "unset NUMBA_DISABLE_JIT" if numba.config.DISABLE_JIT else "upgrade calib, or install an earlier Numba"
+            )
+            raise CalibError(f"Numba {numba.__version__} cannot compile calib's kernel: {remedy}") from error
+        if len(dispatcher.signatures) == 1:
+            self._machine_code = dispatcher.get_overload(dispatcher.signatures[0])
+        return done
 
     def _clamped(self, view: TapView) -> Histogram:
         bins, counts = _thread.bins, _thread.counts
