@@ -1,6 +1,6 @@
 """Quantize SmolLM2's onnxruntime-genai folder from text, and let onnxruntime-genai answer questions with the result.
 
-The exit status is 1 if a model misses more than one answer.
+The exit status is 1 if a model misses an answer.
 """
 
 import argparse

@@ -200,3 +200,15 @@ def test_layers_that_are_fitted_in_many_stages_get_the_same_weights(tmp_path, re
         result = calib.quantize(*recorded, tmp_path / f"{name}.onnx", weights="int4", data=windows(32), memory=memory)
         assert {each.weight_encoding["method"] for each in result.decisions[1:4]} == {"gptq"}
     assert sqnr(tmp_path / "whole.onnx", tmp_path / "staged.onnx", TEST) > 40
+
+
+def test_a_layer_that_4_bits_would_ruin_is_spared(tmp_path):
+    """Features come in units far apart, and their weights make up for that."""
+    rng = np.random.default_rng(0)
+    units = 10 ** rng.uniform(-2, 3, 32)
+    weights = {"v": rng.normal(size=(32, 256)) / units[:, None], "w": rng.normal(size=(256, 256))}
+    model = one_layer(tmp_path / "float.onnx", "h = MatMul(x, v)  a = Relu(h)  y = MatMul(a, w)", "[n, 32]", **weights)
+    feeds = [{"x": np.float32(rng.normal(size=(64, 32)) * units)} for _ in range(12)]
+    calib.quantize(model, calib.record(model, feeds[:8]), tmp_path / "q.onnx", weights="int4")
+    assert nodes(tmp_path / "q.onnx", "MatMulNBits")[-1]["bits"] == 4
+    assert sqnr(model, tmp_path / "q.onnx", feeds[8:]) > 17

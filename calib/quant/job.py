@@ -167,7 +167,7 @@ class Job:
         folded = sum(layer.weight.nbytes for layer in plan.with_mode("weight-only", "float") if layer.kind != "table")
         optimize = folded < _MOST_OPTIMIZED_BYTES and len(plan.layers) < _MOST_OPTIMIZED_LAYERS
         name = f"{self.index.model.path} once it is quantized"
-        WholeModel(path, replace(self.runtime, threads=1), name=name, optimize=optimize)
+        WholeModel(path, replace(self.runtime, threads=1), name=name, optimize=optimize, prepack=optimize)
 
     def _measure(self, path: Path, evidence: Evidence, untouched: bool) -> Measurement:
         split = evidence.split

@@ -67,13 +67,15 @@ def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
         # An input that now stays in float is no longer smoothed, which may leave its layer's weights the most
         # sensitive, or make integers too slow for its neighbours. So the plan is made anew, and looked at again.
         for _ in range(_PRECISION_ROUNDS):
-            pins = plan.pins | blocks.kept_out(plan, precision.choose(plan))
+            pins = plan.pins | precision.choose(plan)
             if pins == plan.pins:
                 break
             plan = draft(prepared, gains, config, pins)
     if "tying" not in config.skip and not config.target.all_integer:
         tying.run(plan)
     rounding.run(plan)
+    if spares:
+        rounding.widen_harmful(plan)
     return plan
 
 

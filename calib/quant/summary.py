@@ -242,7 +242,7 @@ def tensor_decisions(plan: QuantPlan) -> list[TensorDecision]:
 
 def formats(plan: QuantPlan) -> str:
     """The number formats in use, in words."""
-    if plan.config.block_size:
+    if any(each.block_bits == 4 for each in plan.layers.values()):
         rounded = "activations in 8 bits, scaled at run time"
         activations = rounded if any(map(plan.rounds_own_input, plan.layers)) else "float activations"
         return f"4-bit weights in blocks of {plan.config.block_size}, {activations}"
@@ -250,6 +250,7 @@ def formats(plan: QuantPlan) -> str:
     limits = {each.weights.encoding.levels[1] for each in plan.layers.values() if each.weights}
     reduced = ", in 7 bits so that sums cannot saturate" * (min(limits) < 127)
     unit = "tensor" if plan.config.per_tensor else "channel"
+    unit = "block" if any(each.block_bits for each in plan.layers.values()) else unit
     symmetric = "symmetric " * (plan.config.symmetric and bool(plan.edges))
     return f"{symmetric}{types} activations, int8 weights per {unit}{reduced}"
 

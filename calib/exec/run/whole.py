@@ -25,6 +25,7 @@ class WholeModel:
         source: A file, or a model whose external weights are in `arrays` or in files under `folder`.
         name: What error messages call the model. By default, the file's path.
         optimize: False runs each operator as it is written.
+        prepack: False leaves external weights on disk until they are used, where kernels would copy them at once.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class WholeModel:
         folder: Path | None = None,
         name: str = "",
         optimize: bool = True,
+        prepack: bool = True,
     ) -> None:
         self.name = name or (str(source) if isinstance(source, Path) else "the model")
         # ONNX Runtime borrows these arrays' memory for as long as the session lives.
@@ -45,6 +47,8 @@ class WholeModel:
 
         def start(model: Path | ModelProto) -> ort.InferenceSession:
             options = runtime.options(folder, optimize)
+            if not prepack:
+                options.add_session_config_entry("session.disable_prepacking", "1")
             if self._borrowed:
                 options.add_external_initializers(list(self._borrowed), list(self._borrowed.values()))
             # What the NPU refuses would silently run on the CPU, and be measured in its place.

@@ -7,7 +7,7 @@ from calib.core.errors import CalibError
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
 from calib.quant.passes import language
-from calib.quant.plan import Pins, QuantPlan
+from calib.quant.plan import QuantPlan
 
 _LEAST_INPUTS = 16
 """With fewer, a block's scale and padding would take more room than 8-bit weights do."""
@@ -26,17 +26,12 @@ def run(plan: QuantPlan) -> None:
                 plan.update(layer, mode="weight-only", reason=pin.reason if pin else "as asked", block_bits=bits)
             elif layer.weight.dtype != np.float32:
                 plan.update(layer, mode="float", reason="since only matrix products can be quantized beside float16")
-    if not any(decided.block_bits and layer.kind == "product" for layer, decided in plan.layers.items()):
+    fitting = any(decided.block_bits and layer.kind == "product" for layer, decided in plan.layers.items())
+    if not fitting and not plan.pins.weights:
         raise CalibError(
             f"nothing in {plan.graph.model.path} can have 4-bit weights, which are for MatMul and Gemm with at least "
             f"{_LEAST_INPUTS} inputs: drop --weights int4"
         )
-
-
-def kept_out(plan: QuantPlan, pins: Pins) -> Pins:
-    """Without the pins of layers in blocks. The user chose their size, so only a measured fault may change it."""
-    blocked = {position for position, decided in enumerate(plan.layers.values()) if decided.block_bits}
-    return Pins(pins.tensors, {position: why for position, why in pins.weights.items() if position not in blocked})
 
 
 def _fits(plan: QuantPlan, layer: Layer) -> bool:

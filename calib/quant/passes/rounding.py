@@ -14,6 +14,8 @@ from calib.quant.passes import bias_correction, channel_scaling
 from calib.quant.plan import QuantPlan, RoundedWeights
 from calib.quant.weights import error_diffusion, nearest, scale_search
 
+MOST_HARM = 0.1
+"""The predicted noise from one layer's 4-bit weights, as a share of the outputs' variance."""
 _FOUR_BITS_WORSE = (255 / 15) ** 2
 """How many times as much noise a block has at 4 bits as at 8."""
 _MOST_THREADS, _SIDE_BY_SIDE_BYTES = 4, 16 << 20
@@ -37,6 +39,13 @@ def run(plan: QuantPlan) -> None:
     for lookups in groups:
         if head := plan.layers[lookups[0]].tied_to:
             _tie(plan, lookups, next(group for group in groups if head in group))
+
+
+def widen_harmful(plan: QuantPlan) -> None:
+    """Give 8 bits to each layer that alone would break the model at 4."""
+    for sharing in layers.by_weight(layer for layer, decided in plan.layers.items() if decided.block_bits == 4):
+        if sum(plan.layers[layer].weight_harm for layer in sharing) > MOST_HARM:
+            widen(plan, sharing)
 
 
 def widen(plan: QuantPlan, sharing: list[Layer]) -> None:

@@ -40,7 +40,7 @@ _OUTPUTS = 48
 def run(plan: QuantPlan) -> None:
     """Rewrite the plan's graph. Placement must be run again afterwards."""
     for sharing in layers.by_weight(plan.with_mode("weight-only")):
-        if sharing[0].kind == "table" and not plan.layers[sharing[0]].block_bits:
+        if sharing[0].kind == "table" and sharing[0].weight.dtype == np.float32:
             _equalize_table(plan, sharing)
     smoother = _Smoother(plan)
     for name, edge in plan.edges.items():
