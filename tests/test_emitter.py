@@ -49,7 +49,7 @@ def operands(path):
 def test_against_onnx_runtimes_quantizer(save, tmp_path, name, target, kind):
     text, shape, weights = MODELS[name]
     path, samples, ours = save(build(text, **weights)), feeds(rand(*shape, n=8)), tmp_path / "ours.onnx"
-    stats, plain = calib.record(path, samples), ["smoothing", "precision", "bias_correction"]
+    stats, plain = calib.record(path, samples), ["smoothing", "precision", "bias_correction", "error_diffusion"]
     calib.quantize(path, stats, ours, target=target, activations=kind[1:].lower(), method="minmax", skip=plain)
     calib.export(stats, "ort", tmp_path / "cache.json")
     theirs = quantizer.quantize(
