@@ -41,6 +41,8 @@ _INHERITED = 3.0
 """An activation function's slope is taken over so many tails past the recorded extreme."""
 _FLAT = 0.1
 """An activation function counts as flat where clipping its input harms less than this share of what rounding does."""
+_MOST_FLAT_HARM = 1e-4
+"""And less than this in any case, since smoothing or 16 bits may yet make the rounding harmless."""
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,7 @@ def _flat_ends(flow: Flow) -> dict[str, Range]:
             continue
         points, shares = flow.observed[root].distribution
         allowed = _FLAT * flow.total(root)[WHITE].sum() * np.square((points[-1] - points[0]) / 255) / 12
+        allowed = min(allowed, _MOST_FLAT_HARM)
         ends = []
         for order in (slice(None), slice(None, None, -1)):
             harm = np.zeros(len(points))

@@ -1,6 +1,8 @@
 """Qualcomm's NPU, through ONNX Runtime's QNN provider. Each rule was tried in Qualcomm's simulator at 8 and 16 bits."""
 
 from calib.exec.graph import operators
+from calib.quant.graph.model import ModelGraph, set_attributes
+from calib.quant.graph.proto import Shapes
 from calib.quant.targets.rewrites import drop_absorbed_functions
 from calib.quant.targets.target import OperatorRule, Target
 
@@ -29,6 +31,25 @@ RULES = {
 Weights keep 8 bits. With 16, the simulator lost up to 10 dB on a model whose channels differ widely in size.
 """
 
+
+def stack_wide_weights(graph: ModelGraph, shapes: Shapes) -> None:
+    """Keep ONNX Runtime's CPU, on which the model is measured, true to the NPU.
+
+    It would fuse a MatMul and its weights into a kernel that rounds a 16-bit input to 8 bits. It leaves alone weights
+    that have a third axis.
+    """
+    for node in graph.nodes():
+        source, weights = map(graph.producer, node.inputs) if node.operator == "MatMul" else (None, None)
+        if not source or not weights or {source.operator, weights.operator} != {"DequantizeLinear"}:
+            continue
+        matrix = graph.constants.get(weights.inputs[0])
+        wide = graph.constants[source.inputs[2]].dtype.itemsize == 2
+        stacked = len(shapes.get(node.outputs[0], ())) > 2
+        if matrix and matrix.ndim == 2 and wide and stacked and graph.only_reader(weights.outputs[0]):
+            graph.set_input(weights, 0, graph.add_constant(weights.inputs[0], matrix.reshaped((1, *matrix.shape))))
+            set_attributes(weights, axis=2)
+
+
 TARGET = Target(
     "qnn",
     "Qualcomm's NPU",
@@ -38,5 +59,5 @@ TARGET = Target(
     wide="uint16",
     opset=21,
     compiler="qnn",
-    workarounds=(drop_absorbed_functions,),
+    workarounds=(drop_absorbed_functions, stack_wide_weights),
 )
