@@ -107,10 +107,10 @@ def labels(folder: Path, size: int) -> Command:
     return Command("compare", [model, model, folder / "classes"], {"max_drop": 1, "top": 0})
 
 
-def report(verb: str, folder: Path, layers: int) -> Command:
+def report(verb: str, folder: Path, layers: int, samples: int = 8) -> Command:
     model = _classifier(folder, layers)
     data, stats, quantized, page = (folder / name for name in ("x.npy", "stats.h5", "int8.onnx", "page.html"))
-    np.save(data, _rows(8))
+    np.save(data, _rows(samples))
     calib.record(model, data, out=stats)
     if verb == "report":
         return Command(verb, [stats], {"out": page})
@@ -130,7 +130,9 @@ JOBS: dict[str, tuple[Callable[[Path, int], Command], int, str]] = {
     "labels": (labels, 200, "files"),
     "dump-report": (partial(report, "report"), 20, "layers"),
     "quantize-report": (partial(report, "quantize"), 20, "layers"),
-    "compare-report": (partial(report, "compare"), 20, "layers"),
+    "compare-report": (lambda folder, samples: report("compare", folder, 20, samples), 300, "samples"),
+    # The blame runs the model once for each layer until its budget is spent, which it about is at this size.
+    "blame": (partial(report, "compare"), 200, "layers"),
 }
 """By name: what makes the job for an input of some size, the smaller size, and its unit."""
 
@@ -146,7 +148,10 @@ def _cpu_seconds(call: Callable[[], None]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS), help="the jobs to time")
+    quick = [name for name in JOBS if name != "blame"]
+    parser.add_argument(
+        "--only", nargs="+", choices=JOBS, default=quick, help="by default all but blame, which is slow"
+    )
     rows, missed = [], False
     for name in parser.parse_args().only:
         make, size, unit = JOBS[name]
