@@ -160,6 +160,12 @@ def test_from_a_dump_alone_the_page_claims_no_accuracy(visit, example_model, exa
     expect(page.locator("dt")).to_have_text(["Size"])
 
 
+def test_a_page_does_not_say_where_the_tokenizer_lies(models):
+    result = calib.compare(*models(), random=2, top=0)
+    result.notes.append("The data is read as the recording's was: --max-length 9 --tokenizer /home/ada/vocab.txt")
+    assert "--max-length 9 --tokenizer vocab.txt" in result._repr_html_()
+
+
 def test_a_result_on_random_data_does_not_read_like_a_success(models, tmp_path):
     reference, quantized = models()
     results = calib.compare(reference, quantized, random=8), calib.quantize(reference, None, tmp_path / "q", random=32)

@@ -1,5 +1,6 @@
 """The result of `compare` or `quantize` as a page, and in a notebook. Both are made from the result's `as_json()`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -140,7 +141,12 @@ def _without_folders(line: str, files: list[str]) -> str:
     """Pages are passed around, so they name files and not where those lie."""
     for file in files:
         line = line.replace(file, PurePath(file).name)
-    return line
+    return _without_tokenizer_folder(line)
+
+
+def _without_tokenizer_folder(line: str) -> str:
+    """The note on inherited preprocessing ends with the path at which the tokenizer was found."""
+    return re.sub(r"(--tokenizer '?).*[/\\]", r"\1", line)
 
 
 def _layer_row(layer: Json, activations: dict[str, Json]) -> Json:
@@ -182,7 +188,7 @@ def _comparison(data: Json) -> Verdict:
         subject=f"{after['name']} against {before['name']}",
         severity=severity,
         headline=headline,
-        lines=[*data["verdict"], *data["notes"]],
+        lines=[*data["verdict"], *map(_without_tokenizer_folder, data["notes"])],
         tiles=[*_accuracy_tiles(data), *_cost_tiles(before, after)],
         rows_title="What was quantized",
         rows_note="The outputs' SQNR with only this quantized, and with this and all that is blamed more in "
