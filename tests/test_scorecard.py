@@ -205,7 +205,8 @@ def test_an_output_whose_length_follows_the_data_does_not_steer(judge):
 
 def test_lists_of_detections_are_matched_and_losing_them_is_broken(card):
     boxes = normal(9, 6) * 100
-    assert card(CONV, [boxes], [boxes[:0:-1] + 0.1]).sqnr > 50
+    assert card("b = Conv(x, w) y = Compress(x, b)", [boxes], [boxes[::-1] + 0.1]).sqnr > 50
+    assert card(CONV, [boxes], [boxes[:0:-1] + 0.1]).sqnr == pytest.approx(20 * np.log10(9))
     assert card(CONV, [boxes] * 4, [boxes[:0]] * 4).broken
 
 
@@ -233,6 +234,34 @@ def test_a_near_tie_is_not_the_worst_sample(card):
     actual = [wanted[0], wanted[1] + F([2, -2]), wanted[2], wanted[3] + F([0.1, -0.1])]
     worst = card(LINEAR, wanted, actual).worst
     assert [sample.name for sample in worst] == ["s1", "s3"] and worst[1].sqnr > 20
+
+
+def test_a_flat_forecast_with_a_small_error_is_not_broken(card):
+    wanted = normal(32, 1, 1) * 100 + normal(32, 1, 24, seed=1)
+    error = normal(32, 1, 24, seed=2)
+    scorecard = card(LINEAR, wanted, wanted + error)
+    assert not scorecard.broken and scorecard.outputs["y"].top1 is None
+    assert scorecard.sqnr == pytest.approx(db(wanted - wanted.mean(axis=0), error), abs=0.01)
+    assert card("logits = MatMul(x, w)", wanted, wanted + error, name="logits").broken
+
+
+def test_quantities_that_no_longer_follow_the_input_are_broken(card):
+    means = F([[100, 300, 900]])
+    wanted = means + normal(32, 1, 3)
+    assert card(LINEAR, wanted, [means] * 32).broken
+    assert not card(LINEAR, wanted, wanted + normal(32, 1, 3, seed=1) / 100).broken
+    assert not card(LINEAR, [means] * 32, [means + 0.01] * 32).broken
+
+
+def test_lost_detections_count(card, judge):
+    boxes = normal(10, 4)
+    one_lost = card("y = Compress(x, w)", [boxes] * 8, [boxes[:9]] * 8)
+    assert one_lost.sqnr == pytest.approx(20) and not one_lost.broken
+    assert card("y = Compress(x, w)", [boxes] * 8, [boxes[:6]] * 8).broken
+    beside = judge("g (float[] x, float[] w) => (float[] y, float[] z) { y = Compress(x, w) z = Neg(x) }").scorecard()
+    for _ in range(8):
+        beside.add({"y": boxes, "z": boxes}, {"y": boxes[:0], "z": boxes})
+    assert "'y' has 0 values" in beside.broken
 
 
 def test_nan_in_the_float_model_is_no_success(card):

@@ -41,6 +41,8 @@ class OutputForm(NamedTuple):
 
     kind: Kind
     axis: int = -1
+    maybe_quantities: bool = False
+    """Whether nothing rules out that a row holds predicted quantities, which a linear layer gives as it does logits."""
 
 
 def classify(traits: OutputTraits, values: NDArray[Any]) -> OutputForm:
@@ -85,8 +87,8 @@ def classify(traits: OutputTraits, values: NDArray[Any]) -> OutputForm:
     if one_vector and (_is_round(width) or traits.ends & NORMALIZATIONS or _has_unit_rows(values)):
         return OutputForm("embedding")
     if one_vector and width > 1 and not traits.joined and width != 4 and (linear or _pooled(traits, shape)):
-        return OutputForm("logits", axis)
-    return OutputForm("values")
+        return OutputForm("logits", axis, maybe_quantities=True)
+    return OutputForm("values", maybe_quantities=True)
 
 
 def _is_round(width: int) -> bool:

@@ -13,6 +13,7 @@ from calib.comparison.kinds import CLASSIFYING, Kind, OutputForm
 from calib.comparison.language import TokenMeter
 from calib.comparison.parts import ChannelSums, OutputPart
 from calib.comparison.traits import OutputTraits
+from calib.comparison.variation import Variation
 from calib.core.catalog import MASK_FLOOR
 from calib.core.metrics import ErrorSums, Rows, decibels, share_at_most
 
@@ -26,6 +27,10 @@ _TIED_LOGITS = 0.1
 """Two logits are nearly tied within this share of the logits' standard deviation."""
 _TIED_PROBABILITIES = 0.8
 """Two probabilities are nearly tied if the smaller is this share of the larger."""
+_MOSTLY_LEVEL = 25
+"""Rows are quantities, and no logits, if they have this many times more energy between samples than within one."""
+_COLLAPSED = 1 / 25
+"""An output that keeps less than this share of its energy between samples no longer follows the input."""
 _FAINT = 0.25
 """A sample's logits count as having at least this share of the mean signal of the samples so far."""
 _CONFIDENT = 0.25
@@ -69,10 +74,14 @@ class OutputMeter:
         self._width = 0
         self._channels: dict[int, ChannelSums | None] = {}
         self._samples = self._with_nan = self._mismatched = self._wanted_size = self._actual_size = 0
+        self._size_error = 0
+        """How many values one model gave more than the other, summed over samples."""
         self._rows = self._agreeing = self._tied = 0
         self._low, self._high = math.inf, -math.inf
         self._detections, self._detection_error, self._largest_score_error = 0, 0.0, 0.0
         self._tokens = TokenMeter(traits.generates)
+        self._maybe_quantities = form.maybe_quantities
+        self._variation: Variation | None = None
 
     def add(self, wanted: NDArray[Any], actual: NDArray[Any], feed: Mapping[str, Any]) -> float:
         """Count one sample, and give its own SQNR."""
@@ -80,6 +89,7 @@ class OutputMeter:
         self._mismatched += wanted.shape != actual.shape
         self._wanted_size += wanted.size
         self._actual_size += actual.size
+        self._size_error += abs(wanted.size - actual.size)
         self.variable |= wanted.shape != actual.shape
         if not wanted.size or not actual.size:
             return math.inf if wanted.size == actual.size else 0.0
@@ -106,6 +116,7 @@ class OutputMeter:
         self._sums.merge(sums)
         self._with_nan += sums.count < ours.size and bool(np.isnan(ours).any())
         self._width = max(self._width, ours.shape[1])
+        self._count_variation(wanted, actual)
         if self.kind in CLASSIFYING and not self.variable:
             choices = self._count_agreement(ours, theirs)
             if self.kind == "language-model logits":
@@ -122,7 +133,7 @@ class OutputMeter:
             own = max(own, decibels(_FAINT * sums.count * self._sums.signal / self._sums.count, sums.noise))
         return min([own, *(decibels(max(p.signal, _CONFIDENT**2 * p.scores), p.noise) for p in parts)])
 
-    def result(self, judged: bool) -> OutputError:
+    def result(self, judged: bool, count_length: bool = True) -> OutputError:
         """The figures so far."""
         top1 = self._agreeing / self._rows if self._rows else None
         notes = [self._variable_note()] if self.variable else []
@@ -133,9 +144,16 @@ class OutputMeter:
             sqnr = 0.0  # One model never gave anything, so all of the signal is lost.
         elif self._width == 1 and self.kind == "values" and sums.count >= _ENOUGH and not self.variable:
             sqnr = sums.sqnr_about_mean
+        kind = self.kind
+        if self._is_mostly_level() or self._has_collapsed():
+            kind, top1, sqnr = "values", None, decibels(self._energies_between_samples()[0], sums.noise)
+            notes.append("judged by how it changes between samples")
         if (part := self._worst_part()) and part.sqnr < sqnr:
             sqnr = part.sqnr
             notes.append("judged by its scores" if part.scores else "judged by its worst part, as their scales differ")
+        if count_length and (by_length := self._length_sqnr()) < sqnr:
+            sqnr = by_length
+            notes.append("judged by the error of its length")
         if sums.noise == math.inf:
             notes.append("the quantized model gives NaN or Inf")
         if self._with_nan:
@@ -145,7 +163,7 @@ class OutputMeter:
             notes = ["empty in both models on every sample, so nothing was measured"]
         peak = self._high - self._low
         return OutputError(
-            self.kind,
+            kind,
             sqnr,
             cosine=sums.cosine,
             top1=top1,
@@ -164,18 +182,49 @@ class OutputMeter:
             return "holds NaN or Inf"
         if self._with_nan and not self._sums.count:
             return "cannot be judged: the float model gives only NaN, so check the data"
-        fewer, more = sorted((self._wanted_size, self._actual_size))
-        if self._mismatched >= _ENOUGH / 2 and more > 2 * fewer:
-            return f"has {self._actual_size:,} values where the float model's has {self._wanted_size:,}"
-        sqnr, part = self.result(True).sqnr, self._worst_part()
+        if fault := self.length_fault():
+            return fault
+        # Among few detections, one more or less is a large share of the length, and no fault.
+        sqnr, part = self.result(True, count_length=False).sqnr, self._worst_part()
         by_scores = self.kind == "scores" or (part is not None and part.scores and self._sums.sqnr >= LEAST_SQNR)
         if sqnr is not None and sqnr < LEAST_SQNR and not (by_scores and self._largest_score_error < _HARMLESS):
             return f"has an SQNR of only {sqnr:.1f} dB"
         if (kl := self._tokens.kl) is not None:  # Many next tokens are about as likely, so agreement says little.
             return f"has a KL divergence of {kl:.2f}" if kl > MOST_KL else ""
+        if self._is_mostly_level():
+            return ""
         if self._rows >= _ENOUGH and share_at_most(self._agreeing + self._tied, self._rows) < LEAST_AGREEMENT:
             return f"gives the float model's answer only {self._agreeing / self._rows:.0%} of the time"
         return ""
+
+    def length_fault(self) -> str:
+        """The fault of an output that is far too short or too long, which is plain whatever its values are."""
+        fewer, more = sorted((self._wanted_size, self._actual_size))
+        if self._mismatched >= _ENOUGH / 2 and more > 1.5 * fewer:
+            return f"has {self._actual_size:,} values where the float model's has {self._wanted_size:,}"
+        return ""
+
+    def _length_sqnr(self) -> float:
+        """The length taken as a number to get right: a tenth of the detections lost is 20 dB."""
+        return decibels(max(self._wanted_size, self._actual_size) ** 2, self._size_error**2)
+
+    def _count_variation(self, wanted: NDArray[Any], actual: NDArray[Any]) -> None:
+        """Only as long as every sample gives rows of one width."""
+        steady = wanted.ndim == 2 and not self.variable
+        self._maybe_quantities &= steady and (not self._variation or self._variation.width == wanted.shape[1])
+        if self._maybe_quantities:
+            self._variation = self._variation or Variation(wanted.shape[1])
+            self._variation.add(wanted, actual)
+
+    def _energies_between_samples(self) -> tuple[float, float]:
+        return self._variation.energies() if self._maybe_quantities and self._variation else (0.0, 0.0)
+
+    def _is_mostly_level(self) -> bool:
+        return self._energies_between_samples()[0] > _MOSTLY_LEVEL * self._sums.signal
+
+    def _has_collapsed(self) -> bool:
+        wanted, actual = self._energies_between_samples()
+        return actual < _COLLAPSED * wanted
 
     def _as_rows(self, values: NDArray[Any]) -> Rows:
         if self.kind == "image" and values.ndim == 4:  # A row for each colour plane.

@@ -152,7 +152,8 @@ class Scorecard:
     @property
     def broken(self) -> str:
         """A sentence that says why the model is plainly broken, or "" if it is not."""
-        faults = ((name, self._meters[name].fault()) for name in self._judged())
+        faults = [(name, self._meters[name].fault()) for name in self._judged()]
+        faults += [(name, self._meters[name].length_fault()) for name in self._judge.needed if name in self._meters]
         return next((f"The output {name!r} {fault}." for name, fault in faults if fault), "")
 
     @property
