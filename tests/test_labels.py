@@ -158,3 +158,13 @@ def test_a_limit_on_data_sorted_by_class_draws_a_warning(name, is_sorted, tmp_pa
     assert not recwarn
     assert len(labels(tmp_path / name, **named, limit=20)) == 20
     assert ["--shuffle" in str(each.message) for each in recwarn] == [True] * (is_sorted or name == "classes")
+
+
+def test_splits_are_no_classes_and_listed_files_keep_their_folders(tmp_path):
+    names = [f"{split}/{animal}/1.npy" for split in ("train", "val") for animal in ("cat", "dog")]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True)
+        np.save(tmp_path / name, X[0])
+    assert labels(tmp_path) == [("cat",), ("dog",)] * 2
+    (tmp_path / "list.txt").write_text("\n".join(names))
+    assert [sample.name for sample in open_dataset(tmp_path / "list.txt", ONE).samples] == names

@@ -23,6 +23,7 @@ from calib.io.readers.source import DataItem, DataSource
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _SYNSET = re.compile(r"^(n[0-9]{8})\s+")
 """WordNet's id, with which ImageNet's lists of classes start a line, and which names its folders."""
+_SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?", re.IGNORECASE)
 
 
 def as_label(value: Any, where: str) -> Label:
@@ -102,12 +103,13 @@ def from_array(source: DataSource, path: Path, fitter: Fitter) -> DataSource:
 def from_folders(names: Sequence[str]) -> tuple[list[Label], tuple[Label, ...]] | None:
     """The label of each file, given its relative path, and the distinct labels in order. None without class folders.
 
-    The classes are the first level of the tree that has several folders. Every file must lie within one of them.
+    The classes are the first level of the tree that has several folders, unless those are splits such as train
+    and val. Every file must lie within one of them.
     """
     parts = [name.split("/")[:-1] for name in names]
     for depth in range(min(map(len, parts))):
         folders = sorted({each[depth] for each in parts})
-        if len(folders) > 1:
+        if len(folders) > 1 and not all(map(_SPLIT.fullmatch, folders)):
             labels = {folder: int(folder) if re.fullmatch("[0-9]+", folder) else folder for folder in folders}
             return [labels[each[depth]] for each in parts], tuple(labels.values())
     return None

@@ -41,7 +41,10 @@ def read(path: Path, fitter: Fitter) -> DataSource:
     bare = [line.number for line in lines if line.label is None]
     if 0 < len(bare) < len(lines):
         warnings.warn(f"{path}, line {bare[0]} has no label, so the labels of other lines are not used", stacklevel=2)
-    firsts = [SampleFile(line.entries[0][1], line.entries[0][1].name, None if bare else line.label) for line in lines]
+    firsts = [
+        SampleFile(line.entries[0][1], _name(line.entries[0][1], path.parent), None if bare else line.label)
+        for line in lines
+    ]
     listed = [file for line in lines for _, file in line.entries]
     if len(listed) == len(lines) and set(map(samplefiles.kind, listed)) in ({"images"}, {"sound"}):
         source = samplefiles.read(firsts, fitter)
@@ -66,6 +69,12 @@ def first_file(path: Path) -> Path | None:
         return next((line.entries[0][1] for line in _lines(path)), None)
     except CalibError:
         return None
+
+
+def _name(file: Path, folder: Path) -> str:
+    """A file's path below the list's folder, which tells cats/1.jpg from dogs/1.jpg. No other path is given away."""
+    below = file.is_absolute() == folder.is_absolute() and file.is_relative_to(folder) and ".." not in file.parts
+    return file.relative_to(folder).as_posix() if below else file.name
 
 
 def _lines(path: Path) -> Iterator[ListLine]:
