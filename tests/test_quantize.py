@@ -192,6 +192,32 @@ def test_a_matmul_with_a_bias_runs_in_integers(quantize, shape):
     assert not {"Gemm", "MatMul"} & kernels(out).keys() and sqnr(path, out, samples) > 30
 
 
+@pytest.mark.parametrize("count", [3, 32])
+@pytest.mark.parametrize("activation", ["Relu(a)", "Clip(a, zero, top)", "Clip(a, bottom, top)"])
+@pytest.mark.parametrize(
+    ("layer", "shape", "kernel"), [("Gemm", (1, 32), "QGemm"), ("Conv", (1, 32, 4, 4), "QLinearConv")]
+)
+def test_headroom_never_costs_the_layer_before_an_activation_its_kernel(
+    quantize, layer, shape, kernel, activation, count
+):
+    sizes, taps = ",".join(map(str, shape)), (1,) * (len(shape) - 2)
+    text = f"""g (float[{sizes}] x) => (float[{sizes}] y) {{
+        a = {layer}(x, w) r = {activation} b = {layer}(r, v) s = Relu(b) y = {layer}(s, u) }}"""
+    matrices = {name: normal(32, 32, *taps, seed=seed, scale=0.2) for seed, name in enumerate("wvu")}
+    model = build(text, zero=F(0), top=F(6), bottom=F(-1), **matrices)
+    ran = kernels(quantize(model, feeds(rand(*shape, n=count)), skip="precision", target="x86-vnni")[1])
+    assert ran[kernel] >= 2 and not ran[f"Fused{layer}"] + ran["Clip"] + ran["Relu"]
+
+
+@pytest.mark.parametrize("activation", ["Relu(a)", "Clip(a, bottom, top)", "Clip(a, , top)"])
+@pytest.mark.parametrize(("layer", "shape"), [("Gemm(x, w, b)", (4, 8)), ("MatMul(x, w)", (1, 4, 8))])
+def test_a_product_keeps_its_kernel_before_an_activation_that_is_not_rounded(quantize, layer, shape, activation):
+    sizes, samples = ",".join(map(str, shape)), feeds(rand(*shape, n=32))
+    text = f"g (float[{sizes}] x) => (float[{sizes}] y) {{ a = {layer} r = {activation} y = Add(r, x) }}"
+    path, out, _ = quantize(build(text, w=W / 3, b=normal(8), top=F(1), bottom=F(-1)), samples, target="x86")
+    assert not {"Gemm", "FusedGemm", "MatMul"} & kernels(out).keys() and sqnr(path, out, samples) > 30
+
+
 def test_a_large_bias_beside_tiny_weights_survives(quantize):
     w = normal(4, 3, 1, 1) * np.array([1, 1e-9, 0, 1], F)[:, None, None, None]
     model = build(

@@ -1,9 +1,10 @@
 """Give each rounded tensor its encoding."""
 
+import math
 from dataclasses import replace
 
 from calib.core.encoding import Encoding
-from calib.core.ranges import choose
+from calib.core.ranges import Range, choose
 from calib.quant.graph import layers
 from calib.quant.plan import QuantPlan
 
@@ -34,7 +35,25 @@ def encode(plan: QuantPlan, name: str, form: str) -> tuple[Encoding, float]:
         return replace(whole, dynamic=_row_axes(plan, name)), profile.dynamic_harm(plan.config.grid())
     grid = plan.config.grid(form)
     ends, harm = (pin.range, profile.harm(*pin.range, grid)) if pin and pin.range else profile.best_range(grid)
+    if not (pin and pin.range):
+        least, most = _bounds(plan, name)
+        ends = max(ends[0], least), min(ends[1], most)
     return Encoding.of_range(*ends, form, symmetric), harm
+
+
+def _bounds(plan: QuantPlan, name: str) -> Range:
+    """Those of the Relu or Clip that gave a tensor its values.
+
+    Levels beyond them would be wasted. And the runtime could not drop that operator, so the layer before it would lose
+    its integer kernel.
+    """
+    graph = plan.graph
+    source = graph.producer(plan.lineage(name)[-1])
+    if not source or source.operator not in ("Relu", "Clip"):
+        return -math.inf, math.inf
+    low, high = (graph.value(each) for each in [*source.inputs, "", ""][1:3])
+    least = 0.0 if source.operator == "Relu" else -math.inf if low is None else low.item()
+    return least, math.inf if high is None else high.item()
 
 
 def _row_axes(plan: QuantPlan, name: str) -> tuple[int, ...]:

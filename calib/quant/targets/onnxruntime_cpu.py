@@ -63,6 +63,39 @@ def _widest(graph: ModelGraph) -> list[str]:
     return [graph.add_constant("end", np.array(sign * np.finfo(np.float32).max, np.float32)) for sign in (-1, 1)]
 
 
+def free_products_from_clips(graph: ModelGraph, shapes: Shapes) -> None:
+    """ONNX Runtime runs a product in float if a Relu or a Clip follows it that no rounding makes redundant.
+
+    It then dequantizes the weights on every call. Max and Min do the same work, and leave the product in integers.
+    """
+    for node in graph.nodes():
+        product = graph.producer(node.inputs[0]) if node.operator in ("Relu", "Clip") else None
+        if not product or product.operator not in ("Gemm", "MatMul") or not _is_dequantized(graph, product.inputs[1]):
+            continue
+        low, high = [*node.inputs, "", ""][1:3]
+        if node.operator == "Relu":
+            low = graph.add_constant("zero", np.zeros((), np.float32))
+        reader = graph.only_reader(node.outputs[0])
+        if reader and reader.operator == "QuantizeLinear" and _rounds_within(graph, reader, low, high):
+            continue
+        steps = [(operator, bound) for operator, bound in (("Max", low), ("Min", high)) if bound]
+        for operator, bound in steps[1:]:
+            graph.follow(node, "floored", operator, [bound])
+        for operator, bound in steps[:1]:
+            node.operator = operator
+            graph.set_inputs(node, [node.inputs[0], bound])
+
+
+def _rounds_within(graph: ModelGraph, rounding: Node, low: str, high: str) -> bool:
+    """Whether a QuantizeLinear has no level beyond two bounds. Those that are absent or computed do not count."""
+    scale, zero_point = (graph.constants[name].load() for name in rounding.inputs[1:3])
+    levels = np.iinfo(zero_point.dtype)
+    least, most = (
+        None if (end := graph.value(name)) is None else np.rint(end / scale) + zero_point for name in (low, high)
+    )
+    return bool((least is None or least <= levels.min) and (most is None or most >= levels.max))
+
+
 def subtract_biases(graph: ModelGraph, shapes: Shapes) -> None:
     """ONNX Runtime would merge a MatMul and its Add into a Gemm with a float bias, and then run that in float.
 
@@ -134,7 +167,14 @@ _X86 = Target(
     dynamic=True,
     block_sizes=(16, 32, 64, 128, 256),
     speeds=_VNNI,
-    workarounds=(fuse_attention, keep_pools_in_float, keep_layers_in_float, subtract_biases, spell_out_signed_pairs),
+    workarounds=(
+        fuse_attention,
+        keep_pools_in_float,
+        keep_layers_in_float,
+        free_products_from_clips,
+        subtract_biases,
+        spell_out_signed_pairs,
+    ),
 )
 TARGETS = (
     _X86,
