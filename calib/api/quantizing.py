@@ -105,7 +105,7 @@ class OpenedModel:
         runtime, config = replace(options.runtime, threads=cpus()), request.config
         if request.goal.asked:  # Then measurements decide what is spared, and may spare less than a prediction would.
             config = replace(config, skip=config.skip | {"precision"})
-        job = Job(self.index, dump, recorded, self.state, config, runtime, request.watch)
+        job = Job(self.index, dump, recorded, self.state, config, runtime, request.watch, evidence is not None)
         result = job.run(out, evidence)
         saved = [request.plan_files.write(job, self.inputs)] if request.plan_files else []
         return replace(result, notes=self.notes + result.notes + saved)

@@ -25,10 +25,26 @@ _TIMING_SHARE = 0.04
 """Repeating samples for a steadier time may take this share of the time that all of them took."""
 
 
-class ModelPair:
-    """Both models, each in a session with ONNX Runtime's default options, as their users will run them."""
+def open_whole(index: Index, runtime: Runtime) -> WholeModel:
+    """A model that was read from a file, in one session."""
+    return WholeModel(index.model.proto, runtime, folder=index.model.folder, name=str(index.model.path))
 
-    def __init__(self, reference: Index, quantized: Index, judge: Judge, state: State, runtime: Runtime) -> None:
+
+class ModelPair:
+    """Both models, each in a session with ONNX Runtime's default options, as their users will run them.
+
+    `opened` is the float model's session, if the caller has one from `open_whole`.
+    """
+
+    def __init__(
+        self,
+        reference: Index,
+        quantized: Index,
+        judge: Judge,
+        state: State,
+        runtime: Runtime,
+        opened: WholeModel | None = None,
+    ) -> None:
         self._indexes, self._judge, self._state = (reference, quantized), judge, state
         self._interface = Interface(reference, quantized)
         self._names = list(dict.fromkeys([*judge.traits, *state.carry]))
@@ -39,12 +55,9 @@ class ModelPair:
                 )
         # An NPU would run the float model in float16, if at all.
         on_npu = QNN in runtime.provider_names
-        runtimes = (replace(runtime, providers=Runtime().providers) if on_npu else runtime, runtime)
+        for_float = replace(runtime, providers=Runtime().providers) if on_npu else runtime
         self._on_cpu = runtime.provider_names == [CPU]
-        self._models = [
-            WholeModel(index.model.proto, own, folder=index.model.folder, name=str(index.model.path))
-            for index, own in zip(self._indexes, runtimes, strict=True)
-        ]
+        self._models = [opened or open_whole(reference, for_float), open_whole(quantized, runtime)]
         self._stopwatch = latency.Stopwatch(self._on_cpu)
         self._seconds = 0.0
         self._spread: dict[int, Feed] = {}

@@ -2,19 +2,21 @@
 
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from calib.comparison.interface import IO_METADATA
-from calib.comparison.running import ModelPair
+from calib.comparison.running import ModelPair, open_whole
 from calib.comparison.scorecard import Judge
 from calib.core.dump import Dump, Tensor
 from calib.core.errors import CalibError
 from calib.exec.graph import indexing, signature
 from calib.exec.graph.load import load
 from calib.exec.graph.nodes import Index
+from calib.exec.run.providers import CPU
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.state import State
 from calib.exec.run.whole import WholeModel
@@ -39,6 +41,7 @@ _ALARMING = 0.3
 _MOST_OPTIMIZED_BYTES, _MOST_OPTIMIZED_LAYERS = 64 << 20, 1000
 """Past these, a model is checked without ONNX Runtime's optimizer, which would hold its weights as floats twice, or
 take time that grows with the square of its layers."""
+_MOST_OVERLAPPED_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,10 @@ class Evidence:
 
 
 class Job:
-    """`recorded` holds the dump's tensors by their names in the model's file."""
+    """`recorded` holds the dump's tensors by their names in the model's file.
+
+    `measuring` says that `run` will get samples.
+    """
 
     def __init__(
         self,
@@ -63,6 +69,7 @@ class Job:
         config: Config,
         runtime: Runtime,
         watch: Watcher,
+        measuring: bool = False,
     ) -> None:
         self.index, self.dump, self.state, self.config = index, dump, state, config
         self.runtime, self.watch = runtime, watch
@@ -78,9 +85,18 @@ class Job:
         specs = fixed_shapes.narrowed(specs, sizes)
         feeds = probe.feeds([spec for spec in specs if spec.required and spec.name not in state.fixed])
         known = {name: value for name, value in state.fixed.items() if name in self.prepared.graph.main.inputs}
-        check_upgrade(self.prepared, (feed | known for feed in feeds), runtime)
-        self.gains = gains.of_outputs(self.prepared, self.judge.needed)
-        self.plan = pipeline.make(self.prepared, self.gains, config)
+        # Planning keeps one processor busy, so ONNX Runtime's work goes beside it unless that takes much memory.
+        overlap = index.weight_bytes <= _MOST_OVERLAPPED_BYTES and runtime.provider_names == [CPU]
+        with ThreadPoolExecutor(1, "calib") as pool:
+            own = replace(self.prepared, graph=self.prepared.graph.copy()[0])
+            checked = pool.submit(check_upgrade, own, (feed | known for feed in feeds), runtime)
+            opened = pool.submit(open_whole, index, runtime) if overlap and measuring else None
+            if not overlap:
+                checked.result()
+            self.gains = gains.of_outputs(self.prepared, self.judge.needed)
+            self.plan = pipeline.make(self.prepared, self.gains, config)
+        checked.result()
+        self._float_session = opened and opened.result()
         if not self.plan.with_mode("integer", "weight-only"):
             raise CalibError(summary.refusal(self.plan))
 
@@ -173,7 +189,9 @@ class Job:
         split = evidence.split
         samples = [each.again() for each in split.held or split.tuning]
         card = self.judge.scorecard(split.dataset.classes, needs_labels=split.labelled)
-        pair = ModelPair(self.index, indexing.index(load(path)), self.judge, self.state, self.runtime)
+        pair = ModelPair(
+            self.index, indexing.index(load(path)), self.judge, self.state, self.runtime, self._float_session
+        )
         dataset = replace(split.dataset, samples=samples, count=len(samples))
         pair.run(dataset, card, lambda done, total: self.watch(Status("Measuring", done, total)))
         before, after = pair.costs()

@@ -6,11 +6,14 @@ and where it is exact the shift, with the least predicted harm from its activati
 
 from itertools import product
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import xxhash
 
 from calib.core.encoding import Array
 from calib.core.histogram import Floats
+from calib.core.ranges import Grid
 from calib.exec.graph.nodes import Node
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
@@ -35,6 +38,8 @@ HEADROOM_VALUES = 1e5
 """A channel needs about one tail of headroom when so many of its values were recorded, and more with fewer."""
 _OUTPUTS = 48
 """A layer's outputs are stood for by this many that matter most, and as many of the rest."""
+_priced: WeakKeyDictionary[Profile, dict[tuple[bytes, Grid, bool], float]] = WeakKeyDictionary()
+"""Each tensor's harm under the scalings that were tried. Every later draft of a plan tries most of them again."""
 
 
 def run(plan: QuantPlan) -> None:
@@ -232,11 +237,14 @@ class _Smoother:
         return np.array(profile.tails.reach(np.log1p(HEADROOM_VALUES / profile.values_per_channel)))
 
     def _activation_harm(self, rounded: dict[str, Profile], shift: Floats, scale: Floats) -> float:
-        total = 0.0
+        total, scaling = 0.0, xxhash.xxh3_128_digest(shift.tobytes() + scale.tobytes())
         for name, profile in rounded.items():
-            mapped = profile.mapped(shift, scale) if shift.any() or (scale != 1).any() else profile
-            grid = self.plan.config.grid(self.plan.dtype(name))
-            total += mapped.dynamic_harm(grid) if self.plan.form(name) == "dynamic" else mapped.best_range(grid)[1]
+            grid, dynamic = self.plan.config.grid(self.plan.dtype(name)), self.plan.form(name) == "dynamic"
+            known = _priced.setdefault(profile, {})
+            if (scaling, grid, dynamic) not in known:
+                mapped = profile.mapped(shift, scale) if shift.any() or (scale != 1).any() else profile
+                known[scaling, grid, dynamic] = mapped.dynamic_harm(grid) if dynamic else mapped.best_range(grid)[1]
+            total += known[scaling, grid, dynamic]
         return total
 
     def _may_shift(self, region: Region, rounded: list[str], has_home: bool) -> bool:
