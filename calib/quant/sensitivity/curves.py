@@ -142,8 +142,8 @@ def operands(graph: ModelGraph, node: Node, curves: Mapping[str, Curve], root: O
     return [values(name) for name in node.inputs]
 
 
-def channel_means(tensor: Observed, functions: Floats) -> Floats:
-    """(functions, channels): the mean over each channel of functions that are given at the tensor's values.
+def channel_means(tensor: Observed) -> Callable[[Floats], Floats]:
+    """What turns functions, given at the tensor's values, into their (functions, channels) means over each channel.
 
     The histogram says how often each value comes, but not in which channel. So each part of it is dealt out between
     the channels whose extremes reach it, by how likely their means and variances make it.
@@ -151,7 +151,7 @@ def channel_means(tensor: Observed, functions: Floats) -> Floats:
     points, shares = tensor.distribution
     channels = tensor.channels
     if len(channels) == 1:
-        return (functions @ shares)[:, None]
+        return lambda functions: (functions @ shares)[:, None]
     even = np.searchsorted(points, np.linspace(points[0], points[-1], _CELLS, endpoint=False))
     likely = np.searchsorted(np.cumsum(shares), np.arange(_CELLS) / _CELLS)
     starts = np.unique(np.concatenate([even, likely]).clip(0, len(points) - 1))
@@ -167,4 +167,4 @@ def channel_means(tensor: Observed, functions: Floats) -> Floats:
         likelihood /= likelihood.sum(1, keepdims=True)
         likelihood *= masses / likelihood.sum(0)
     likelihood /= likelihood.sum(1, keepdims=True)
-    return np.asarray(np.add.reduceat(functions * shares, starts, axis=1) / masses @ likelihood.T)
+    return lambda functions: np.asarray(np.add.reduceat(functions * shares, starts, axis=1) / masses @ likelihood.T)

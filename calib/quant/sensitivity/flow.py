@@ -1,6 +1,7 @@
 """The gains that have been found so far, on the way back from the outputs."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Final
 
 import numpy as np
@@ -29,6 +30,8 @@ class Flow:
     def __init__(self, graph: ModelGraph, shapes: Shapes, observed: Mapping[str, Observed]) -> None:
         self.graph, self.shapes, self.observed = graph, shapes, observed
         self.curves = curves.trace(graph, observed)
+        self.channel_means = lru_cache(2)(curves.channel_means)
+        """Each step of an activation function asks about the same tensor."""
         self.passed: dict[str, Gain] = {}
         """What goes on to the tensor's own inputs."""
         self.kept: dict[str, Gain] = {}

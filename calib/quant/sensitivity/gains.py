@@ -163,7 +163,7 @@ def _activation(flow: Flow, node: Node) -> None:
     root = flow.observed[curve.root]
 
     def hand_back(name: str, gain: Floats, slopes: Floats, keep: bool) -> None:
-        mean, power = curves.channel_means(root, np.array([slopes, np.square(slopes)]))
+        mean, power = flow.channel_means(root)(np.array([slopes, np.square(slopes)]))
         if not flow.aligned(curve.root, output):
             mean, power = mean.mean(), power.mean()
         flow.add(name, through(gain, mean, power), output, keep=keep)

@@ -106,7 +106,7 @@ def _moments(flow: Flow, name: str, output: str, exponent: int = 1) -> tuple[Flo
             mean, power = tensor.channels.mean, tensor.channels.power
         else:
             inverse = np.nan_to_num(1 / tensor.distribution[0], posinf=0, neginf=0).clip(-1e30, 1e30)
-            mean, power = curves.channel_means(tensor, np.array([inverse, np.square(inverse)]))
+            mean, power = flow.channel_means(tensor)(np.array([inverse, np.square(inverse)]))
     return (mean, power) if flow.aligned(name, output) else (mean.mean(), power.mean())
 
 
@@ -304,7 +304,7 @@ def _weighted(flow: Flow, layer: Layer, gain: Gain) -> None:
     largest = gain.max() or 1.0
     grouped = (gain / largest).astype(np.float32).reshape(2, len(kernel), 1, -1)
     if layer.taps == 1:
-        before = grouped @ np.square(kernel[..., 0])
+        before = grouped @ np.square(kernel[..., 0], out=kernel[..., 0] if layer.weight.private else None)
     else:
         energy = np.einsum("goit,goit->goi", kernel, kernel) * layer.overlap
         white = grouped[WHITE] @ energy
