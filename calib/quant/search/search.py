@@ -26,6 +26,7 @@ MUCH_SPARED = 12.0
 """In the dB by which `precision` prices speed and size."""
 RELIEF_COUNTS = (1, 3, 8)
 """How many of the most sensitive roundings are spared, in turn, while that is worth its cost."""
+_FITTED = "fitted weights and biases"
 
 
 class Outcome(NamedTuple):
@@ -71,13 +72,17 @@ class Search:
         stride = 1 if self.bench.metric or self.bench.state.carry else -(-len(self.samples) // MOST_SCORED)
         self._trial, self._unit = Trial(self.bench, self.samples[::stride]), unit
         self._kept: list[str] = []
-        self.watch(Status("Measuring the start", 0, 1))
-        self._plan, self._score = start, self._trial.score(start)
         self._cheaper = False
-        self._take_back()
-        self._other_ranges()
-        self._fit()
-        self._spare()
+        if start.config.block_size and not start.edges and not start.pins.weights:
+            # With nothing but blocks there is one change to try, and the held-back samples judge it anyway.
+            self._plan, self._kept = self._fitted(start, ""), [_FITTED]
+        else:
+            self.watch(Status("Measuring the start", 0, 1))
+            self._plan, self._score = start, self._trial.score(start)
+            self._take_back()
+            self._other_ranges()
+            self._fit()
+            self._spare()
         before = held.score(start).value
         after = held.score(self._plan).value if self._kept else before
         # A plan that leaves less in float may be somewhat less accurate.
@@ -126,11 +131,14 @@ class Search:
                 self._kept.append("less in float")
 
     def _fit(self) -> None:
-        self._report("Fitting weights", 0, 100)
-        fitted = fitting.fitted(
-            self._plan, self.bench, self.samples, lambda share: self._report("Fitting weights", round(100 * share), 100)
-        )
-        self._keep_if_better(fitted, "fitted weights and biases")
+        self._keep_if_better(self._fitted(self._plan, _text(self._score.value, self._unit)), _FITTED)
+
+    def _fitted(self, plan: QuantPlan, best: str) -> QuantPlan:
+        def advance(share: float) -> None:
+            self.watch(Status("Fitting weights", round(100 * share), 100, best))
+
+        advance(0)
+        return fitting.fitted(plan, self.bench, self.samples, advance)
 
     def _spare(self) -> None:
         plan, count = self._plan, 0
