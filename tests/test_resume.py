@@ -1,5 +1,6 @@
 """Checkpoints, and `--resume`."""
 
+import json
 import resource
 import signal
 import subprocess
@@ -162,6 +163,20 @@ def test_a_damaged_checkpoint_is_refused_and_can_be_replaced(model, out, file, d
         calib.record(model, samples(9), out=out, resume=True)
     assert calib.record(model, samples(9), out=out).samples == 9
     assert left_in(out.parent) == ["stats.h5"]
+
+
+def test_the_first_releases_checkpoint_is_not_called_damaged_and_is_kept(model, out):
+    fail_at(5, model, samples(9), out)
+    state = Checkpoint(out).folder / "state"
+    arrays = {name: array for name, array in np.load(state).items() if name not in ("moments", "shapes")}
+    header = json.loads(arrays["header"].item())
+    header["job"]["layout"][0] = 1
+    with state.open("wb") as file:
+        np.savez(file, **arrays | {"header": json.dumps(header)})
+    with pytest.raises(calib.CalibError, match="Finish the run with that version"):
+        calib.record(model, samples(9), out=out, resume=True)
+    with pytest.raises(calib.CalibError, match="unfinished run on real data"):
+        calib.record(model, random=2, out=out)
 
 
 def test_rows_written_after_the_last_checkpoint_do_not_count(model, out):

@@ -57,6 +57,11 @@ class Checkpoint:
         """Whether any run has saved its progress here."""
         return self._state.is_file()
 
+    def job(self) -> dict[str, Any]:
+        """What the saved run was asked to do. It can be read whichever version of calib wrote the rest."""
+        with self._reading(), np.load(self._state) as arrays:
+            return dict(json.loads(arrays["header"].item())["job"])
+
     def adopt(self) -> Progress:
         """Read the saved progress, and continue its rows."""
         with self._reading(), np.load(self._state) as arrays:

@@ -37,8 +37,14 @@ def resume(checkpoint: Checkpoint, job: dict[str, Any], samples: Iterator[Sample
     """The saved progress, if there is any. The finished samples are drawn from `samples` and read, but not run."""
     if not checkpoint.exists():
         return None
+    saved = checkpoint.job()
+    if saved["layout"][0] != VERSION:
+        raise CalibError(
+            f"cannot resume {checkpoint.out}: another version of calib wrote its checkpoint. "
+            f"Finish the run with that version, or {START_OVER}"
+        )
     progress = checkpoint.adopt()
-    if difference := _difference(progress.job, job) or _changed_sample(checkpoint.finished(), samples, workers):
+    if difference := _difference(saved, job) or _changed_sample(checkpoint.finished(), samples, workers):
         raise CalibError(f"cannot resume {checkpoint.out}: {difference}. Repeat that run as it was, or {START_OVER}")
     return progress
 
@@ -46,7 +52,7 @@ def resume(checkpoint: Checkpoint, job: dict[str, Any], samples: Iterator[Sample
 def check_replaceable(checkpoint: Checkpoint, job: dict[str, Any], same_model: bool) -> None:
     """Keep an unfinished run from whatever its dump would be kept from: see `outputs.check_dump`."""
     try:
-        saved = Checkpoint(checkpoint.out).adopt().job
+        saved = checkpoint.job()
     except CalibError:
         return  # There is none, or it is too damaged to resume.
     if job["options"].get("random") and not saved["options"].get("random"):
