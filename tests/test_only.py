@@ -60,10 +60,15 @@ def test_hooks_see_only_those_in_bodies_too(model):
     assert_channels(stats["squashed"], truth, rel=1e-4)
 
 
-@pytest.mark.parametrize("only", ["Relu*", ["relu", "go"], []])
+@pytest.mark.parametrize("only", ["Relu*", ["relu", "go"], [], {"Relu"}, set()])
 def test_a_pattern_that_picks_nothing_is_refused(model, only):
     with pytest.raises(calib.CalibError, match=r"matches no float tensor|is empty"):
         calib.record(model, feeds(rand(4, 8)), only=only)
+
+
+def test_sorting_by_harm_names_the_flag_that_rules_it_out(model, cli, tmp_path):
+    calib.record(model, feeds(rand(4, 8)), only="relu", out=tmp_path / "stats.h5")
+    assert "without --only" in cli("show", "stats.h5", "--sort", "harm", status=1).stderr
 
 
 def test_dumps_of_other_tensors_do_not_merge(model):

@@ -88,7 +88,8 @@ def select(
 ) -> list[Record]:
     """The first `top` records that match, or all for 0. Range options add the "low" and "high" that they choose."""
     if order == "harm" and dump.sensitivity is None:
-        cause = "record it without --minmax-only" if dump.minmax_only else "record it again"
+        flag = "--minmax-only" if dump.minmax_only else "--only" if "only" in dump.options else None
+        cause = f"record it without {flag}" if flag else "record it again"
         raise CalibError(f"this dump does not say how much each tensor harms the outputs: {cause}, or sort by another")
     table = records(dump, estimates)
     rows = [row for row, info in enumerate(dump.catalog.tensors) if matches(info, pattern)]

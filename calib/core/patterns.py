@@ -39,8 +39,10 @@ class TensorFilter(NamedTuple):
         return name in self.names or any(matches(pattern, name, operator) for pattern in self.patterns)
 
     def check(self, recorded: Iterable[TensorInfo]) -> None:
-        """Refuse a pattern that picked nothing, as it is likely misspelt."""
+        """Refuse a pattern that picked nothing, as it is likely misspelt, and likewise a whole set of names."""
         tensors = list(recorded)
+        if not self.patterns and not tensors:
+            raise CalibError("only= matches no float tensor: a set holds exact names, and a list holds patterns")
         for pattern in self.patterns:
             if not any(matches(pattern, tensor.name, tensor.operator) for tensor in tensors):
                 raise CalibError(
