@@ -16,7 +16,7 @@ from calib.core.samples import SampleRows
 from calib.io.interleaving import Interleaver
 
 SAME_OPTIONS = ("minmax_only", "carry", "set")
-"""The others, memory and providers, change only how sums round, and differ between machines."""
+"""The options that dumps must share to merge. Memory and providers may differ: they change only how sums round."""
 TOTALS_AT_ONCE = 4
 
 

@@ -29,7 +29,7 @@ def scratch(out: Path) -> Iterator[Path]:
     with interrupts.unwinding(), writing(out):
         try:
             yield path
-            # Twice, since a signal may come just as the `finally` clause starts.
+            # Not left to the `finally` clause alone, which a signal could end before `deferred` has begun.
             _remove(path)
         finally:
             with interrupts.deferred():

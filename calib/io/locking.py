@@ -34,7 +34,7 @@ def claiming(out: Path) -> Iterator[None]:
                     advice = "wait for it to end, or give another output"
                     raise CalibError(f"another run is writing {out}: {advice}") from error
             yield
-            # Twice, since a signal may come just as the `finally` clause starts.
+            # Not left to the `finally` clause alone, which a signal could end before `deferred` has begun.
             release()
         finally:
             release()

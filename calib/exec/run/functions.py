@@ -23,7 +23,11 @@ def drop_shadowed(proto: ModelProto, runtime: Runtime) -> None:
 
 @lru_cache(1024)
 def _calls_function(runtime: Runtime, domain: str, name: str, version: int, opset: int) -> bool:
-    """Try a call that only the function can take: no operator has this attribute, and so many texts as inputs."""
+    """Whether ONNX Runtime calls a local function of this name, and not an operator of its own.
+
+    It is given a node with 40 string inputs and an unknown attribute. A local function can accept those and no built-in
+    operator does, so the model loads only if the function is what gets called.
+    """
     inputs = ["x"] * 40
     node = helper.make_node(name, inputs, ["y"], domain=domain, calib_probe=1)
     opsets = [helper.make_opsetid(*pair) for pair in {"": opset, domain: version if domain else opset}.items()]
