@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from itertools import count
+from itertools import chain, count
 
 import onnx
 import pytest
@@ -168,7 +168,27 @@ def test_a_signal_whose_exception_is_lost_still_stops_the_run(model, out, stop, 
     assert not out.exists()
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("stop", STOPS)
+def test_a_signal_in_a_finalizer_prints_no_traceback(model, out, stop, monkeypatch):
+    class Finalized:
+        def __init__(self, action):
+            self.action = action
+
+        def __del__(self):
+            self.action()
+
+    def data():
+        Finalized(lambda: 1 / 0)
+        Finalized(lambda: signal.raise_signal(stop))
+        yield from samples(3)
+
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", hook := lambda unraisable: reported.append(unraisable.exc_type))
+    with pytest.raises(KeyboardInterrupt if stop == signal.SIGINT else SystemExit):
+        calib.record(model, chain(samples(3), data()), out=out)
+    assert (reported, sys.unraisablehook, out.exists()) == ([ZeroDivisionError], hook, False)
+
+
 def test_a_signal_between_any_two_calls_leaves_nothing_behind(out):
     """The handler is called as Python would call it, with the frame that was running, which may be a finalizer."""
     from calib.io import kinds, outputs

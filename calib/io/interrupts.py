@@ -6,6 +6,7 @@ drops what is raised in a finalizer, and an import turns it into an ImportError.
 """
 
 import signal
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -38,6 +39,7 @@ class _Watch:
         handlers = {number: signal.getsignal(number) for number in STOPS}
         # A signal that is ignored, as under nohup, stays ignored. None is a handler that was not set from Python.
         self.earlier = {int(number): each for number, each in handlers.items() if each not in (signal.SIG_IGN, None)}
+        self.earlier_unraisable_hook = sys.unraisablehook
         self.delivery = _Delivery.AT_ONCE
         self.pending: list[int] = []
         self.stop: BaseException | None = None
@@ -62,6 +64,11 @@ class _Watch:
             except BaseException as stop:
                 self.stop = self.stop or stop
                 raise
+
+    def report_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """Keep Python from printing a signal's exception that a finalizer dropped, since it will be raised again."""
+        if unraisable.exc_value is not self.stop and not isinstance(unraisable.exc_value, _Signalled):
+            self.earlier_unraisable_hook(unraisable)
 
 
 class _ThreadState(threading.local):
@@ -123,6 +130,7 @@ def _watching() -> Iterator[_Watch | None]:
         watch.delivery, _thread.watch = _Delivery.AFTER_BLOCK, watch
         for number in reversed(watch.earlier):
             signal.signal(number, watch.receive)
+        sys.unraisablehook = watch.report_unraisable
         watch.delivery = _Delivery.AT_ONCE
         watch.deliver()
         yield watch
@@ -130,6 +138,8 @@ def _watching() -> Iterator[_Watch | None]:
         raise watch.stop or SystemExit(1) from None
     finally:
         watch.delivery, _thread.watch = _Delivery.AFTER_BLOCK, None
+        if sys.unraisablehook == watch.report_unraisable:
+            sys.unraisablehook = watch.earlier_unraisable_hook
         for number, handler in watch.earlier.items():
             if signal.getsignal(number) == watch.receive:
                 signal.signal(number, handler)
