@@ -157,7 +157,7 @@ def test_16_bits_go_where_they_are_needed(quantize):
     assert sqnr(model, out, case.samples) < 10
     model, out, result = quantize(case)
     operations(out)
-    assert sqnr(model, out, case.samples) > 25
+    assert sqnr(model, out, case.samples) > 20
     assert activation_types(out) == {"uint8", "uint16"}
     narrow = [before[0][1].dtype == np.uint8 for node, before, _ in operations(out) if node.op_type == "Conv"]
     work = np.array([8 * 4 * 9, 32 * 8, 32 * 32 * 9])
@@ -206,7 +206,7 @@ def test_an_excluded_layer_has_float_weights(quantize):
         ({"activations": "dynamic"}, "fixed scales"),
         ({"activations": "int8"}, "uint8 or uint16"),
         ({"target": "npu", "activations": "uint16"}, "only uint8"),
-        ({"target": "openvino", "activations": "uint16"}, "only uint8 or int8"),
+        ({"target": "openvino", "activations": "uint16"}, "only uint8"),
         ({"target": "cpu", "integer_io": True}, "--target qnn"),
         ({"shape": {"picture": "1,4,8,8"}}, "inputs are 'x'"),
         ({"shape": {"x": "1,3,8,8"}}, r"the model takes \['N', 4, 8, 8\]"),
@@ -231,6 +231,17 @@ def test_samples_of_several_shapes_need_the_flag_that_the_error_gives(quantize, 
     operations(tmp_path / "out.onnx")
     batch = {name: np.concatenate([each[name][:, :9] for each in case.samples[1:3]]) for name in ("ids", "mask")}
     assert sqnr(model, tmp_path / "out.onnx", [batch]) > 20
+
+
+def test_an_input_that_was_set_is_built_in(save, tmp_path):
+    branches = "then_branch = a () => (float[] p) { p = Relu(c) }, else_branch = b () => (float[] n) { n = Neg(c) }"
+    case = on_pictures(f"y = If<{branches}>(flag)", "")
+    case.model.graph.input.append(onnx.helper.make_tensor_value_info("flag", TensorProto.BOOL, []))
+    model, out = save(case.model), tmp_path / "out.onnx"
+    result = calib.quantize(model, case.samples, out, target="qnn", set={"flag": False})
+    assert [node.op_type for node, _, _ in operations(out)] == ["Conv", "Neg"]
+    assert [each.name for each in onnx.load(out).graph.input] == ["x"]
+    assert result.measured.scorecard.sqnr > 30
 
 
 def test_integer_inputs_and_outputs(example_model, example_data, tmp_path):

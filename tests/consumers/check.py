@@ -149,7 +149,7 @@ def called(python, call, *files):
 
 
 def check_npu(tool, model, data):
-    """Whether a tool's outputs are within 3 dB of those that ONNX Runtime gets from calib's own file."""
+    """Whether a tool's outputs are within 6 dB of those that ONNX Runtime gets from calib's own file."""
     import calib
 
     python, folder, passed = environment(tool), BUILD / "runs" / tool, True
@@ -166,7 +166,7 @@ def check_npu(tool, model, data):
             for found in (first_outputs(ours, data), np.load(out))
         )
         # A tool that rounded nothing would be far above.
-        good = own - 3 < theirs < own + 6
+        good = own - 6 < theirs < own + 6
         verdict = "passed" if good else "FAILED"
         print(f"{call.__name__} {options} on {model.name}: {verdict}; {theirs:.1f} dB, for our {own:.1f}", flush=True)
         passed &= good

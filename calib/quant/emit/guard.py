@@ -33,4 +33,5 @@ def _zero_if_equal(graph: ModelGraph, name: str, value: Array) -> str:
     size = graph.compute("Add", [graph.add_constant("one", np.ones(1, np.int64)), extra], f"{name}_size", main)
     inputs, zero = [graph.add_constant("zero", np.zeros(1, np.int64)), size], graph.fresh(f"{name}_checked")
     graph.add(operation("Reshape", inputs, zero, f"this model was quantized for {name}={value.tolist()} alone"), main)
-    return zero
+    # OpenVINO sees that this can only be zero, and drops it. With `extra`, the output's own Reshape fails there.
+    return graph.compute("Add", [zero, extra], f"{name}_zero", main)

@@ -18,7 +18,8 @@ def run(plan: QuantPlan) -> None:
         table, name = sharing[0].weight, sharing[0].weight_name
         values = table.load()
         sizes = peaks(values, (1,))
-        if not 2 * np.sqrt(np.square(sizes).mean()) < WORTH * np.ptp(values):
+        typical = float(np.sqrt(np.square(sizes).mean()))
+        if not 2 * typical < WORTH * np.ptp(values):
             continue
         # Peaks that lie on the levels of 8 bits lose nothing when they are rounded themselves.
         step = sizes.max() / 255
@@ -27,4 +28,5 @@ def run(plan: QuantPlan) -> None:
         for layer in sharing:
             found = graph.compute("Gather", [factors, layer.input], f"{layer.output}_peaks", graph.home(layer.node))
             graph.set_input(layer.node, 0, rows)
-            graph.follow(layer.node, "relative", "Mul", [found])
+            result = graph.follow(layer.node, "relative", "Mul", [found]).outputs[0]
+            plan.profiles[layer.output] = plan.profiles[result].mapped(0.0, typical)

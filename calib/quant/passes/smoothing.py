@@ -182,8 +182,9 @@ class _Smoother:
         if seams and not plan.config.takes_seams:
             return False
         # Where an NPU's input has 16 bits, it is the weights that stand to gain.
-        wide = [each for each in region.sinks if plan.dtype(each.input) == plan.target.wide]
-        if plain + sum(plan.layers[each].weight_harm for each in wide) <= self.faint * (1 if seams else 0.1):
+        wide = (plan.layers[each] for each in region.sinks if plan.dtype(each.input) == plan.target.wide)
+        uneven = any(each.weight_harm > UNEVEN_WEIGHTS for each in wide)
+        if plain <= self.faint * (1 if seams else 0.1) and not uneven:
             return False
         weights = [_WeightHarm(plan, layer) for layer in region.sinks if plan.layers[layer].mode != "float"]
         plain += WEIGHT_CAUTION * sum(plan.layers[each.layer].weight_harm for each in weights)

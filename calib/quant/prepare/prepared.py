@@ -57,6 +57,10 @@ def prepare(
     given = next((tensors[0].dump.shapes for tensors in recorded.values()), {})
     supplied = (given.keys() - fixed.keys()) | set(state.carry.values())
     graph, notes = ModelGraph.of(index), []
+    for name in filter(fixed.__contains__, graph.main.inputs) if all_integer else ():
+        # An NPU could not run the guard that refuses other values.
+        graph.constants[name] = Constant.of(np.asarray(fixed[name]))
+        notes.append(f"The value of {name} that was set is built in, and the model no longer takes that input.")
     _settle_inputs(graph, fixed, supplied)
     fixed_shapes.declare(graph, sizes or {})
     if widen and any(constant.dtype == np.float16 for constant in graph.constants.values()):

@@ -6,15 +6,15 @@ from calib.quant.targets.target import OperatorRule, Target
 RULES = {
     **dict.fromkeys(("Conv", "ConvTranspose", "MatMul", "Gemm"), OperatorRule("float")),
     "Add": OperatorRule("float", reads="branch"),
-    **dict.fromkeys((*operators.POOLS, "ReduceMean", "Mul"), OperatorRule("float", reads="all")),
+    **dict.fromkeys(operators.POOLS, OperatorRule("float", reads="all")),
 }
 
 TARGET = Target(
     "openvino",
     "OpenVINO",
     RULES,
-    # It gives wrong results for 16-bit activations.
-    types=("uint8", "int8"),
+    # It gives wrong results for 16-bit activations, and with int8 ones EfficientNet-B0 lost 10 dB more than elsewhere.
+    types=("uint8",),
     integer_bias=False,
     folds_casts=True,
 )
