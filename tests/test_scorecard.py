@@ -16,8 +16,6 @@ from calib.core.labels import Classes
 from calib.core.metrics import paired_interval, share_at_most
 from calib.exec.graph.indexing import index
 from calib.exec.graph.load import load
-from calib.exec.run.runtime import Runtime
-from calib.exec.run.whole import WholeModel
 
 
 def normal(*shape, seed=0):
@@ -314,5 +312,11 @@ def test_memory_does_not_grow_with_the_samples(card):
 def test_latency_is_each_side_at_its_best(monkeypatch):
     costs = iter([9, 2, 1, 7, 5, 3])
     monkeypatch.setattr(latency, "timed", lambda call, on_cpu: (next(costs), None))
-    model = WholeModel(build("g (float[2] x) => (float[2] y) { y = Neg(x) }"), Runtime())
-    assert latency.measure(model, model, [{"x": normal(2)}], seconds=0) == (1, 2)
+    assert latency.race([(None, None)], seconds=0) == (1, 2)
+
+
+def test_no_figure_is_a_negative_zero(card):
+    wanted = normal(1, 10)
+    wanted -= wanted.mean()
+    scorecard = card(LINEAR, [wanted], [wanted * F(-0.001)])
+    assert "SQNR 0.0 dB" in scorecard.lines()[0] and "only 0.0 dB" in scorecard.broken

@@ -3,24 +3,17 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from calib.core.dataset import Feed
-from calib.exec.run.whole import WholeModel
 
 Call = Callable[[], Any]
 
 _LEAST_ROUNDS = 3
 _MOST_ROUNDS = 300
 _MOST_SHAPES = 32
-
-
-def measure(a: WholeModel, b: WholeModel, feeds: Sequence[Feed], seconds: float = 0.5) -> tuple[float, float]:
-    """The seconds that each of two models on the CPU takes for a sample. `feeds` have every input."""
-    return race([(partial(a.run, feed), partial(b.run, feed)) for feed in feeds], seconds)
 
 
 def race(pairs: Sequence[tuple[Call, Call]], seconds: float, on_cpu: bool = True) -> tuple[float, float]:

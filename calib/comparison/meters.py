@@ -188,7 +188,7 @@ class OutputMeter:
         sqnr, part = self.result(True, count_length=False).sqnr, self._worst_part()
         by_scores = self.kind == "scores" or (part is not None and part.scores and self._sums.sqnr >= LEAST_SQNR)
         if sqnr is not None and sqnr < LEAST_SQNR and not (by_scores and self._largest_score_error < _HARMLESS):
-            return f"has an SQNR of only {sqnr:.1f} dB"
+            return f"has an SQNR of only {sqnr:z.1f} dB"
         if (kl := self._tokens.kl) is not None:  # Many next tokens are about as likely, so agreement says little.
             return f"has a KL divergence of {kl:.2f}" if kl > MOST_KL else ""
         if self._is_mostly_level():

@@ -31,7 +31,7 @@ def _accuracy_lines(accuracy: Accuracy) -> list[str]:
     change = f"{'a loss' if accuracy.drop >= 0 else 'a gain'} of {abs(accuracy.drop):.2f} points"
     lines = [
         f"Accuracy on {accuracy.count:,} labels: {both}",
-        f"  {change}; with 95% confidence, the loss on all such data is {low:.1f} to {high:.1f}",
+        f"  {change}; with 95% confidence, the loss on all such data is {low:z.1f} to {high:z.1f}",
     ]
     if high - low > 2 * _TELLING_MARGIN and low <= 0:
         lines.append("  These are too few labels to tell whether accuracy was lost.")
@@ -41,7 +41,7 @@ def _accuracy_lines(accuracy: Accuracy) -> list[str]:
 def _figures(error: OutputError) -> list[str]:
     figures = []
     if error.sqnr is not None:
-        figures.append("identical" if error.sqnr == math.inf else f"SQNR {error.sqnr:.1f} dB")
+        figures.append("identical" if error.sqnr == math.inf else f"SQNR {error.sqnr:z.1f} dB")
     if error.kind == "embedding":
         figures.append(f"cosine {error.cosine:.5f}")
     if error.top1 is not None:
