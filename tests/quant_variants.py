@@ -358,6 +358,11 @@ def weights_stored_in_bfloat16():
 
 
 @case
+def weights_cast_like_their_input():
+    return alone("n = Neg(x) k = CastLike(w, n) y = MatMul(n, k)", (16, 32), w=w(32, 24))
+
+
+@case
 def pixels_in_uint8():
     text = """g (uint8[1,12,12,3] x) => (float[1,8,8,8] y) { t = Transpose <perm = [0,3,1,2]> (x) f = Cast <to = 1> (t)
         s = Sub(f, mean) n = Div(s, mean) c = Conv(n, k) r = Relu(c) y = Conv(r, u) }"""
@@ -534,3 +539,19 @@ def boxes_that_pass_a_threshold():
     text = """g (float[64,32] x) => (float[64,8] y, float[K,8] kept) { y = MatMul(x, w) s = ReduceMax <axes = [1],
         keepdims = 0> (x) c = Greater(s, two) kept = Compress <axis = 0> (y, c) }"""
     return build(text, w=w(32, 8), two=F(2)), *normal(64, 32)
+
+
+@case
+def lstm_on_raw_features():
+    sizes = np.geomspace(0.01, 100, 8).astype(F)
+    text = "g (float[5,2,8] x) => (float[5,1,2,16] y) { s = LSTM <hidden_size = 16> (x, w, r) y = MatMul(s, v) }"
+    model = build(text, w=w(1, 64, 8, fan=8) / sizes, r=w(1, 64, 16, fan=16), v=w(16, 16))
+    return model, *drawn(lambda rng: {"x": rng.normal(size=(5, 2, 8)).astype(F) * sizes})
+
+
+@case
+def fused_attention_on_raw_features():
+    text = """g (float[1,16,32] x) => (float[1,16,8] y) {
+        a = com.microsoft.Attention <num_heads = 4> (x, qkv, c) y = MatMul(a, v) }"""
+    model = build(text, domains=MS, qkv=w(32, 96) / UNEVEN[:, None], c=w(96), v=w(32, 8))
+    return model, *drawn(lambda rng: {"x": rng.normal(size=(1, 16, 32)).astype(F) * UNEVEN})

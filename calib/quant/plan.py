@@ -102,7 +102,7 @@ class QuantPlan:
     encodings: dict[str, Encoding] = field(default_factory=dict)
     """For each edge's grid."""
     harms: dict[str, float] = field(default_factory=dict)
-    """Likewise."""
+    """For each edge's grid, the noise that its rounding is predicted to add to the outputs."""
     conversions: dict[tuple[Node, int], Encoding] = field(default_factory=dict)
     """For each operand, by operation and position, that is read in another encoding than it was written in."""
     constants: dict[Node, dict[int, str]] = field(default_factory=dict)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _NAMED = 3
+"""A line of the summary names so many layers, and counts the rest."""
 
 
 class LayerDecision(NamedTuple):

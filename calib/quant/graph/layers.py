@@ -105,7 +105,7 @@ class Layer:
 
     @property
     def overlap(self) -> float:
-        """The share of the taps that meet any one output. A strided ConvTranspose deals them out between outputs."""
+        """The share of the taps that meet any one output. Under 1 only for a ConvTranspose with strides."""
         return 1 / math.prod(self.node.attribute("strides", [1])) if self.node.operator == "ConvTranspose" else 1.0
 
     @property

@@ -87,6 +87,15 @@ def shapes(graph: ModelGraph) -> Shapes:
     return found
 
 
+def element_types(graph: ModelGraph) -> dict[str, int]:
+    """ONNX's code for the type of each tensor of the main graph, where that can be inferred."""
+    main = skeleton(graph)[0]
+    with suppress(shape_inference.InferenceError):
+        main = shape_inference.infer_shapes(main)
+    infos = (*main.graph.input, *main.graph.value_info, *main.graph.output)
+    return {info.name: code for info in infos if (code := info.type.tensor_type.elem_type)}
+
+
 def _bodies(proto: GraphProto, operator: str | None = None) -> list[GraphProto]:
     nodes = (node for node in proto.node if operator in (None, node.op_type))
     return [attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")]

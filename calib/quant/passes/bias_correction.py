@@ -13,7 +13,7 @@ def shift(plan: QuantPlan, layer: Layer, weight: Array, rounded: RoundedWeights)
     if not profile or not layer.has_free_bias or "bias_correction" in plan.config.skip:
         return None
     channels = profile.observed.along(layer.input_axis, layer.inputs)
-    # The mean of loud samples would be all that is heard in quiet ones.
+    # The mean comes mostly from the loud samples, and a correction for it would drown the quiet ones.
     if not channels or dynamic_scaling.is_often_quiet(profile.observed):
         return None
     return layer.response(weight - rounded.encoding.dequantize(rounded.integers.load()), channels.mean)

@@ -14,7 +14,7 @@ from calib.exec.graph.nodes import Graph, Node
 from calib.exec.run.runtime import Runtime
 from calib.quant.graph import proto
 from calib.quant.graph.constant import Constant
-from calib.quant.graph.model import OUTSIDE, ModelGraph, operation
+from calib.quant.graph.model import OUTSIDE, ModelGraph, operation, set_attributes
 from calib.quant.graph.proto import Shapes
 
 _GROWTH = 1 << 16
@@ -26,6 +26,7 @@ _WEIGHT_GROWTH = 4
 def fold(graph: ModelGraph, fixed: Mapping[str, Any]) -> set[str]:
     """Fold in place. `fixed` inputs serve only to decide an If; give the names of those that did."""
     deciding: set[str] = set()
+    _name_cast_types(graph)
     while True:
         branches = _count_branches(graph)
         folder = _Folder(graph, fixed if branches else {}, proto.shapes(graph) if branches else {})
@@ -37,6 +38,17 @@ def fold(graph: ModelGraph, fixed: Mapping[str, Any]) -> set[str]:
         deciding |= folder.deciding
         if _count_branches(graph) == branches:
             return deciding
+
+
+def _name_cast_types(graph: ModelGraph) -> None:
+    """A CastLike of weights reads a computed tensor, though only for its type. As a Cast, it can be folded."""
+    casts = [node for node in graph.nodes() if node.operator == "CastLike" and node.inputs[0] in graph.constants]
+    types = proto.element_types(graph) if casts else {}
+    for node in casts:
+        if node.inputs[1] in types:
+            node.operator = "Cast"
+            set_attributes(node, to=types[node.inputs[1]])
+            graph.set_inputs(node, node.inputs[:1])
 
 
 def _count_branches(graph: ModelGraph) -> int:

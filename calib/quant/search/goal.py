@@ -17,7 +17,8 @@ from calib.quant.search.trial import Trial
 REPAIRED = 15.0
 """The dB that a broken model is raised to, so that other samples do not find it broken again."""
 _NEEDLES = 3
-"""So many reliefs are singled out from the ranking by measuring, in case it placed them too low."""
+"""A bisection finds the last relief of the ranking that the goal needs. It is repeated so many times on those before
+that one, so that a relief that was ranked too low does not bring along all that were ranked above it."""
 
 
 class Goal(NamedTuple):

@@ -19,7 +19,9 @@ _CONVOLUTION_SAVING = 2
 _CONVOLUTION_PRIOR = 0.2
 """The vectors of one picture are much alike, so a convolution leans this much more on what is assumed without data."""
 _WAITING = 512
+"""Vectors are collected until there are so many, since one large matrix product is faster than many small ones."""
 _DAMPING = 0.01
+"""The share of its mean that is added to the diagonal, as in GPTQ, to keep the matrix well conditioned."""
 _ROUNDING = 1e-3
 """Covers the error of the products, which is all that is left of them where the input is constant."""
 

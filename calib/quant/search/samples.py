@@ -12,6 +12,7 @@ from calib.exec.run.state import State
 HELD, HELD_WITH_LABELS = 32, 512
 """The most samples that are held back. A loss of accuracy takes many more to see than noise does."""
 _FEWEST = 8
+"""So many are held back even from a small dataset, as long as they are at most a quarter of it."""
 
 
 class KeptSample(NamedTuple):

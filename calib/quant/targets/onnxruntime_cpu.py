@@ -25,6 +25,7 @@ RULES = {
     ATTENTION: OperatorRule("float", applies=has_kernel),
 }
 _PAIRS_CROSS = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
+"""The operators across which ONNX Runtime copies a Q/DQ pair."""
 
 
 def _is_dequantized(graph: ModelGraph, name: str) -> bool:
