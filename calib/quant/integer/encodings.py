@@ -11,7 +11,7 @@ from calib.core.ranges import Range, choose
 from calib.exec.graph.nodes import Node
 from calib.quant.graph.constant import Constant
 from calib.quant.integer import placement
-from calib.quant.integer.operations import IntegerGraph, Operation
+from calib.quant.integer.operations import IntegerGraph, IntegerOperation
 from calib.quant.passes import ranges
 from calib.quant.plan import QuantPlan, RoundedWeights
 from calib.quant.sensitivity.harm import Profile
@@ -49,23 +49,23 @@ def is_pinned(plan: QuantPlan, name: str) -> bool:
     return name in plan.pins.wide or plan.form(name) == plan.target.wide
 
 
-def is_held(plan: QuantPlan, operation: Operation) -> bool:
+def is_held(plan: QuantPlan, operation: IntegerOperation) -> bool:
     """Whether an operation must stay at 8 bits: it has no wider kernel, or the user said so of one of its tensors."""
     pins = (plan.pin(name) for name in (*operation.inputs.values(), *operation.outputs))
     asked = any(pin and pin.asked and not pin.range and pin.form == plan.target.activations for pin in pins)
     return asked or not operation.rule.wide
 
 
-def wide_operations(plan: QuantPlan, found: IntegerGraph) -> set[Operation]:
+def wide_operations(plan: QuantPlan, found: IntegerGraph) -> set[IntegerOperation]:
     """Those that run in 16 bits, since they read or write a tensor that is pinned to that."""
-    wide = set[Operation]()
+    wide = set[IntegerOperation]()
     for name, (source, readers) in found.roundings.items():
         if is_pinned(plan, name):
             wide.update(filter(None, (source, *readers)))
     return {each for each in wide if not is_held(plan, each)}
 
 
-def encode(plan: QuantPlan, name: str, dtype: str, source: Operation | None = None) -> tuple[Encoding, float]:
+def encode(plan: QuantPlan, name: str, dtype: str, source: IntegerOperation | None = None) -> tuple[Encoding, float]:
     """A tensor's encoding and its harm, as `source` writes it. That of a table is the table's."""
     profile, pin, node = plan.profiles.get(name), plan.pin(name), source and source.node
     if source and source.rule.output == "fixed" and not (pin and pin.range):

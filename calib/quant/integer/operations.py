@@ -15,7 +15,7 @@ from calib.quant.targets.target import OperatorRule
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class IntegerOperation:
     """One that runs in integers. All of its tensors have one width, 8 or 16 bits."""
 
     node: Node
@@ -37,16 +37,16 @@ class Operation:
 class Rounding(NamedTuple):
     """A tensor with an encoding of its own. Those that are moved from it count as part of it."""
 
-    source: Operation | None
+    source: IntegerOperation | None
     """None for an input of the model, or the result of a float operation."""
-    readers: list[Operation]
+    readers: list[IntegerOperation]
 
 
 @dataclass
 class IntegerGraph:
     """All in running order."""
 
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[IntegerOperation] = field(default_factory=list)
     floats: dict[Node, str] = field(default_factory=dict)
     """Why each of the others runs in float."""
     grids: dict[str, str] = field(default_factory=dict)
@@ -81,7 +81,7 @@ def analyze(plan: QuantPlan) -> IntegerGraph:
     return found
 
 
-def _operation(plan: QuantPlan, node: Node, real: dict[str, bool], layer: Layer | None) -> Operation:
+def _operation(plan: QuantPlan, node: Node, real: dict[str, bool], layer: Layer | None) -> IntegerOperation:
     graph, rule = plan.graph, plan.target.rules.get(node.operator, OperatorRule("float"))
     operands = dict(enumerate(node.inputs[:1] if rule.output == "shared" else node.inputs))
     if node.operator == "Pad" and any(node.inputs[2:3]) and np.any(graph.value(node.inputs[2]) != 0):
@@ -102,10 +102,10 @@ def _operation(plan: QuantPlan, node: Node, real: dict[str, bool], layer: Layer 
         low, high = graph.bounds(graph.readers(outputs[0])[0])
         # Every range holds zero, so none can do the work of a Clip that leaves zero out.
         outputs = [result] if low <= 0 <= high and not _flaw(plan, result) else outputs
-    return Operation(node, rule, inputs, constants, outputs, layer)
+    return IntegerOperation(node, rule, inputs, constants, outputs, layer)
 
 
-def _obstacle(plan: QuantPlan, operation: Operation, real: dict[str, bool], found: IntegerGraph) -> str:
+def _obstacle(plan: QuantPlan, operation: IntegerOperation, real: dict[str, bool], found: IntegerGraph) -> str:
     node, rule, layer = operation.node, operation.rule, operation.layer
     if layer and plan.layers[layer].mode == "float":
         return plan.layers[layer].reason
@@ -138,7 +138,7 @@ def _flaw(plan: QuantPlan, name: str) -> str:
     return observed.flaw and f"since one of its tensors holds {observed.flaw}"
 
 
-def _add(found: IntegerGraph, operation: Operation) -> None:
+def _add(found: IntegerGraph, operation: IntegerOperation) -> None:
     found.operations.append(operation)
     for name in dict.fromkeys(operation.inputs.values()):
         if name not in found.grids:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calib.quant.integer import encodings
-from calib.quant.integer.operations import Operation, analyze
+from calib.quant.integer.operations import IntegerOperation, analyze
 from calib.quant.plan import Pin, Pins, QuantPlan
 from calib.quant.sensitivity.flow import WHITE
 
@@ -90,7 +90,7 @@ class _Ranking:
             if not self.wide.issuperset(operations) and not any(encodings.is_held(plan, each) for each in operations)
         }
         harms = {name: plan.harms[name] + self._constants_harm(name) for name in options}
-        users: dict[Operation, list[str]] = {}
+        users: dict[IntegerOperation, list[str]] = {}
         for name, operations in options.items():
             for operation in operations:
                 users.setdefault(operation, []).append(name)
@@ -121,7 +121,7 @@ class _Ranking:
                 offer(dict.fromkeys(name for each in near for name in users.get(each, ())))
         return found
 
-    def _cost(self, operations: Sequence[Operation]) -> float:
+    def _cost(self, operations: Sequence[IntegerOperation]) -> float:
         """Of widening these operations too, with the conversions that this adds or saves."""
         added = [each for each in dict.fromkeys(operations) if each not in self.wide]
         cost = sum(map(self._own_cost, added))
@@ -131,13 +131,13 @@ class _Ranking:
             cost += (len(after) - len(before)) * self.conversion_costs[name]
         return cost
 
-    def _own_cost(self, operation: Operation) -> float:
+    def _own_cost(self, operation: IntegerOperation) -> float:
         layer, cost = operation.layer, max(self.conversion_costs[name] for name in self.tensors[operation])
         if layer and layer.kind == "table":
             return cost + ALL_WEIGHTS * layer.weight.size / self.all_weights
         return cost + ALL_LAYERS * self._share([operation])
 
-    def _share(self, operations: Iterable[Operation]) -> float:
+    def _share(self, operations: Iterable[IntegerOperation]) -> float:
         """Of all layers' work."""
         return sum(self.plan.work(each.layer) for each in operations if each.layer) / self.all_work
 
