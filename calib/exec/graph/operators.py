@@ -123,7 +123,7 @@ SHAPE_DECIDING_INPUTS = {
 """All the inputs whose values decide the shape of an operator's result."""
 
 
-class Operation(Protocol):
+class NodeLike(Protocol):
     """What `layer_axes` needs of a node."""
 
     @property
@@ -149,7 +149,7 @@ class LayerAxes(NamedTuple):
 
 
 def layer_axes(
-    node: Operation, weight_side: int, weight_rank: int, activation_rank: int | None = None
+    node: NodeLike, weight_side: int, weight_rank: int, activation_rank: int | None = None
 ) -> LayerAxes | None:
     """The channel axes of `node` when its input number `weight_side`, 0 or 1, is the weight.
 
