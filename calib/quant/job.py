@@ -149,7 +149,13 @@ class Job:
             self.plan, outcome = search.run(self.plan, Trial(bench, held))
             untouched &= not outcome.overruled
         trials = [Trial(bench, samples) for samples in (split.tuning, held)]
-        if goal.asked and goal.missed(trials[0].score(self.plan).card):
+
+        def checking(done: int, total: int) -> None:
+            self.watch(Status("Checking the goal", done, total))
+
+        if goal.asked:
+            checking(0, len(split.tuning))
+        if goal.asked and goal.missed(trials[0].score(self.plan, checking).card):
             self.plan = reach(self.plan, goal, trials[:1], self.watch)
         # The held-back samples get a say only if the others cannot mend the model, and then no longer count as such.
         for helping in (trials[:1], trials, None):

@@ -14,7 +14,7 @@ from calib.quant.plan import Pin, Pins, QuantPlan
 
 POOR, GOOD = 24.0, 36.0
 """Predicted dB. Under the first, each dB counts several times. Over the second, more is worth nothing."""
-URGENCY = {3e6: 10.0, 1e8: 2.0}
+URGENCY = {3e6: 10.0, 5e7: 3.3}
 """How many times, by the model's multiply-adds in a sample. A small model has only microseconds to lose."""
 ALL_WORK = 40.0
 """The dB that would be worth running every layer in float."""

@@ -61,7 +61,7 @@ class Trial:
     def __len__(self) -> int:
         return len(self._references)
 
-    def score(self, plan: QuantPlan) -> Score:
+    def score(self, plan: QuantPlan, progress: Callable[[int, int], None] | None = None) -> Score:
         """Write a plan's model in memory, and run it."""
         bench, references = self.bench, self._references
         graph = qdq.emit(plan)
@@ -71,6 +71,8 @@ class Trial:
             card.add(wanted, actual, feed=feed, name=sample.name, truth=sample.labels, padding=sample.padding)
             if bench.metric:
                 results.append(actual)
+            if progress:
+                progress(card.samples, len(references))
         return Score(self._metric(bench.metric, results) if bench.metric else card.sqnr, card)
 
     def _run(self, model: WholeModel, inputs: set[str]) -> Iterator[Outputs]:

@@ -257,6 +257,7 @@ def _attended(flow: Flow, node: Node, output: str, gain: Gain) -> None:
     # Attention often rests on one token whose value is nearly zero. Its result then varies less than the factors would
     # have it, and passes on less of the noise that comes with the signal.
     share = min(flow.observed[output].variance / (length * left.power * right.variance + _TINY), 1) if weights else 1
+    share **= LIKENESS
     for name, own in zip(node.inputs, gains, strict=True):
         flow.add(name, own * share)
         flow.add(name, own * (1 - share), keep=True)
