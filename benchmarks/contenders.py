@@ -93,6 +93,7 @@ def _nncf(model: Path, feeds: list[Feed]) -> Call:
 
 
 def _calib(model: Path, feeds: list[Feed], minmax_only: bool = False) -> Call:
+    import calib.quant.assessment  # noqa: F401  A recording would import it at its end.
     from calib.api.record import record
 
     return partial(record, model, feeds, minmax_only=minmax_only)

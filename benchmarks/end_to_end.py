@@ -7,7 +7,7 @@ Contenders take turns. It needs a quiet machine.
 import argparse
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -94,23 +94,29 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=RATIOS, default=list(RATIOS))
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--held-out", action="store_true", help=f"then {' and '.join(zoo.UNTUNED)}, in a second table")
     zoo.add_data_argument(parser)
     arguments = parser.parse_args()
+    _report(arguments.models, arguments)
+    if arguments.held_out:
+        _report(zoo.UNTUNED, arguments)
+    tables.hardware("onnxruntime", "nncf")
 
+
+def _report(models: Sequence[str], arguments: argparse.Namespace) -> None:
     ratios = [RATIOS[each] for each in arguments.only]
     needed = {"quantize", *(contender for ratio in ratios for contender in (ratio.slower, ratio.faster))}
     contenders = [contender for contender in WRITERS | READERS if contender in needed]
-    for name in arguments.models:
+    for name in models:
         zoo.sample_file(name, data=arguments.data)
-    columns = [medians(name, contenders, arguments.samples, arguments.runs) for name in arguments.models]
+    columns = [medians(name, contenders, arguments.samples, arguments.runs) for name in models]
 
     rows = [[f"{each}, s", *(f"{column[each]:.2f}" for column in columns), "", ""] for each in contenders]
     for slower, faster, target in ratios:
         each = [column[slower] / column[faster] for column in columns]
         rows.append([f"{slower} / {faster}", *(f"{ratio:.2f}x" for ratio in (*each, geometric_mean(each))), target])
     title = f"{arguments.samples} samples, the median of {arguments.runs} runs"
-    tables.table(title, ["", *arguments.models, "Geometric mean", "Target"], rows)
-    tables.hardware("onnxruntime", "nncf")
+    tables.table(title, ["", *models, "Geometric mean", "Target"], rows)
 
 
 if __name__ == "__main__":

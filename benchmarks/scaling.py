@@ -24,7 +24,7 @@ import calib
 from calib.exec.stats.vectors import pointer
 
 WORKERS = 16
-WARM_UP_SAMPLES = 48
+WARM_UP_SAMPLES = 32
 
 
 class SerialShares(NamedTuple):
@@ -95,7 +95,7 @@ def measure(sampler: GilSampler, model: str, minmax_only: bool, seconds: float) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=zoo.MODELS, default=["cls", "minilm", "resnet50"])
-    parser.add_argument("--seconds", type=float, default=5, help="of CPU time for each run")
+    parser.add_argument("--seconds", type=float, default=3, help="of CPU time for each run")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     sampler, rows = GilSampler(), []

@@ -1,6 +1,7 @@
-"""Time calib beside plain inference, ONNX Runtime's calibrators and NNCF's collection of statistics.
+"""Time calib beside ONNX Runtime's MinMax and, with --all-peers, plain inference, its Percentile and NNCF.
 
 Each figure is a whole call in a fresh process: set-up is on the clock, and imports and loading the samples are not.
+calib records in memory, so for a light model the probe and the sensitivity, which a saved dump has, are never made.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle, islice
 from statistics import geometric_mean, median
 
 import tables
@@ -34,7 +36,8 @@ Costs = dict[str, Cost]
 def prepare(contender: str, model: str, samples: int) -> Call:
     """Load the samples and the contender, in the process that is measured."""
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115  The peers print their progress until the process ends.
-    return CONTENDERS[contender].prepare(zoo.model(model), zoo.samples(model, samples))
+    feeds = list(islice(cycle(zoo.samples(model)), samples))  # A pool that is too small repeats.
+    return CONTENDERS[contender].prepare(zoo.model(model), feeds)
 
 
 def attempt(contender: str, model: str, samples: int) -> Cost | None:
@@ -54,9 +57,6 @@ def race(model: str, contenders: list[str], samples: int, repeats: int) -> Costs
     """Give each contender's median time and highest peak. They take turns, so that drift touches all alike."""
     zoo.sample_file(model)
     zoo.model(model).read_bytes()  # Fills the page cache, or the first contender would pay for the disk.
-    for contender in contenders:
-        if contender in OURS:
-            measure(partial(prepare, contender, model, min(samples, 2)))  # Fills Numba's disk cache.
     runs: dict[str, list[Cost]] = {contender: [] for contender in contenders}
     for _ in range(repeats):
         for contender, costs in list(runs.items()):
@@ -101,18 +101,26 @@ def print_ratios(results: dict[str, Costs], contenders: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=zoo.MODELS, default=zoo.STANDARD)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=ALWAYS_REPEATED)
+    parser.add_argument("--all-peers", action="store_const", const=list(CONTENDERS), dest="contenders")
+    parser.add_argument(
+        "--held-out", action="store_true", help=f"also {' and '.join(zoo.UNTUNED)}, apart from the mean"
+    )
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3, help="fewer for the slow peers")
     options = parser.parse_args()
     if min(options.samples, options.repeats) < 1:
         parser.error("--samples and --repeats must be at least 1")
 
-    contenders = options.contenders
-    results = {model: race(model, contenders, options.samples, options.repeats) for model in options.models}
+    contenders, models = options.contenders, [*options.models, *zoo.UNTUNED * options.held_out]
+    for contender in filter(OURS.__contains__, contenders):
+        measure(partial(prepare, contender, models[0], 2))  # Fills Numba's disk cache.
+    results = {model: race(model, contenders, options.samples, options.repeats) for model in models}
     title = f"Seconds for {options.samples} samples, set-up included."
     print_costs(title, results, contenders, lambda cost: f"{cost.seconds:.2f}")
-    print_ratios(results, contenders)
+    print_ratios({model: results[model] for model in options.models}, contenders)
+    if options.held_out:
+        print_ratios({model: results[model] for model in zoo.UNTUNED}, contenders)
     title = "Peak memory in MB, libraries and samples included."
     print_costs(title, results, contenders, lambda cost: f"{cost.megabytes:,.0f}")
     tables.hardware("onnxruntime", "nncf", "numpy", "numba")

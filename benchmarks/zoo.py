@@ -21,6 +21,8 @@ CACHE = Path(__file__).resolve().parent / ".cache"
 CACHED_SAMPLES = 128
 STANDARD = ("resnet50", "minilm", "det", "cls", "distilgpt2")
 """The default of the recording benchmarks. Each has `CACHED_SAMPLES` samples, and needs no `--data`."""
+UNTUNED = ("convnext-tiny", "t5-encoder")
+"""The held-out models that the timing benchmarks add on request."""
 SUFFIXES = {"calibration": "", "evaluation": ".eval", "code": ".code"}
 
 

@@ -15,6 +15,7 @@ from calib.core.dump import Dump
 from calib.core.errors import CalibError
 from calib.core.hook import Hook
 from calib.exec.stats import workers as threads
+from calib.exec.stats.preloading import loading_kernels
 from calib.io import dumpfile, locking, outputs
 from calib.io.checkpoint import Checkpoint
 from calib.runs import cluster, resuming, tasks
@@ -88,11 +89,12 @@ def record(
     part = shards.parse(shard)
     settings = opening.settings(minmax_only, memory, providers, custom_ops, carry, set, only)
     model_file = opening.model_path(model)
-    executor = opening.executor(model_file, settings, hooks)
-    if model_file.is_dir():
-        data_options = folder_options(model_file, data, data_options.get("pattern")) | data_options
-    dataset = open_dataset(data, executor.inputs, **data_options)
-    executor = executor.suited(dataset.count)
+    with loading_kernels(binned=not minmax_only):
+        executor = opening.executor(model_file, settings, hooks)
+        if model_file.is_dir():
+            data_options = folder_options(model_file, data, data_options.get("pattern")) | data_options
+        dataset = open_dataset(data, executor.inputs, **data_options)
+        executor = executor.suited(dataset.count)
     info = shards.holding(dataset.info, [part])
     samples = shards.select(dataset.samples, part, executor.state.starts_sequence if carry else None)
     total = None if dataset.count is None or (carry and part != shards.WHOLE) else part.size(dataset.count)

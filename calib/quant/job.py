@@ -96,7 +96,7 @@ class Job:
             self.gains = gains.of_outputs(self.prepared, self.judge.needed)
             self.plan = pipeline.make(self.prepared, self.gains, config)
         checked.result()
-        self._float_session = opened and opened.result()
+        self._float_session = opened.result() if opened else None
         if not self.plan.with_mode("integer", "weight-only"):
             raise CalibError(summary.refusal(self.plan))
 
