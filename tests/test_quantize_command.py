@@ -371,3 +371,25 @@ def test_a_piped_run_prints_its_progress_in_lines(model, out, monkeypatch, capsy
     printed = capsys.readouterr()
     assert not printed.out and re.search(r"Recording: \d+ of \d+\n", printed.err)
     assert re.search(r"Fitting weights \(best so far \d+\.\d dB\)", printed.err)
+
+
+def test_a_smoke_test_replaces_no_real_model(example_model, example_dump, tmp_path):
+    out = tmp_path / "int8.onnx"
+    for _ in range(2):
+        calib.quantize(example_model, None, out, random=4)
+    calib.quantize(example_model, example_dump, out)
+    real = out.read_bytes()
+    with pytest.raises(calib.CalibError, match="calibrated on real data"):
+        calib.quantize(example_model, None, out, random=4)
+    assert out.read_bytes() == real
+    assert calib.quantize(example_model, None, out, random=4, force=True).random
+
+
+def test_a_report_cannot_take_the_name_of_the_weights(example_model, example_dump, tmp_path):
+    with pytest.raises(calib.CalibError, match="a file of their own"):
+        calib.quantize(example_model, example_dump, tmp_path / "q.onnx", report=tmp_path / "q.onnx.data")
+
+
+def test_a_range_method_has_ranges_to_choose(example_model, example_dump, tmp_path):
+    result = calib.quantize(example_model, example_dump, tmp_path / "q.onnx", method="percentile")
+    assert {each.mode for each in result.decisions} == {"integer"}

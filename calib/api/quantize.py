@@ -22,6 +22,7 @@ from calib.io import kinds, outputs
 from calib.io.exports import aimet
 from calib.io.kinds import OutputKind
 from calib.io.pages import verdict
+from calib.io.readers.options import parse
 from calib.merging import MissingShardsWarning
 from calib.quant.config import configure
 from calib.quant.search.goal import Goal
@@ -133,6 +134,7 @@ def quantize(
     goal, watch = _goal(min_sqnr, max_drop), _watcher(progress, status)
     loaded = as_stats(stats) if _is_dump(stats) else None
     if loaded and data is None and not data_options.get("random"):
+        parse(data_options)  # A keyword that is misspelt is refused as that.
         needing = {"--search": search or None, "--min-sqnr": min_sqnr, "--max-drop": max_drop, "metric": metric}
         _refuse(needing | data_options, "has no bearing without --data, the samples to measure on")
     elif not loaded:
@@ -166,7 +168,7 @@ def quantize(
     inputs = [*(file for each in opened for file in each.inputs), *places.copied, *set_files(set)]
     inputs += loaded.files if loaded else ()
     kind = kinds.QUANTIZED_FOLDER if places.is_folder else kinds.QUANTIZED_MODEL
-    random = any(each.dataset and each.dataset.info.random for each in opened)
+    random = loaded.dump.random if loaded else any(each.dataset and each.dataset.info.random for each in opened)
     _check_outputs(Path(out), kind, save_stats, report, inputs, force, random)
     if plan_files:
         plan_files.check(config, inputs, [Path(each) for each in (out, save_stats, report) if each is not None])
@@ -228,11 +230,15 @@ def _check_outputs(
     force: bool,
     random: bool,
 ) -> None:
-    paths = [Path(each).resolve() for each in (out, dump, report) if each is not None]
-    if len({*paths}) < len(paths):
-        raise CalibError("the model, --save-stats and --report each need a file of their own")
     outputs.check(out, kind, inputs, force=force)
+    if random and not force and not outputs.is_vacant(out):
+        models = list(out.rglob("*.onnx")) if kind.folder else [out]
+        if not any(map(kinds.is_smoke_test, models)):
+            raise outputs.refusal(out, "it was calibrated on real data, and this is random data")
     if dump is not None:
         outputs.check_dump(Path(dump), inputs, force=force, random=random)
     if report is not None:
         outputs.check(Path(report), kinds.REPORT, inputs, force=force)
+    paths = [Path(each).resolve() for each in (out, f"{out}.data", dump, report) if each is not None]
+    if len({*paths}) < len(paths):
+        raise CalibError("the model, its weights, --save-stats and --report each need a file of their own")

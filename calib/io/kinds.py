@@ -12,6 +12,7 @@ from calib.io import dumpfile, hdf5
 HEAD_BYTES = 64 << 10
 """How much of a text file is looked at."""
 
+RANDOM_METADATA = "calib.random"
 # Field numbers of onnx.proto. The onnx package would have to parse a whole model, weights included.
 _PRODUCER_NAME, _METADATA_PROPS, _KEY = 2, 14, 1
 
@@ -64,6 +65,16 @@ def _is_quantized(path: Path) -> bool:
                 if any(key.startswith(b"calib.") for key in keys):
                     return True
     return False
+
+
+def is_smoke_test(model: Path) -> bool:
+    """Whether a model that calib wrote was calibrated on random data."""
+    with _mapped(model) as content:
+        entries = (
+            (start, stop) for number, start, stop in _fields(content, 0, len(content)) if number == _METADATA_PROPS
+        )
+        keys = (content[at:end] for entry in entries for field, at, end in _fields(content, *entry) if field == _KEY)
+        return RANDOM_METADATA.encode() in keys
 
 
 def _holds_only_quantized(folder: Path) -> bool:

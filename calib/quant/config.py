@@ -124,6 +124,8 @@ def configure(
         takes = "symmetric " * chosen.always_symmetric + " or ".join(chosen.types)
         raise CalibError(f"{chosen.title} takes only {takes} activations: drop that option, or choose another --target")
     method = method or (None if percentile is None else "percentile")
+    if method and chosen.speeds and weights == "int8":  # The cost model might leave no range for the method to choose.
+        activations = activations or chosen.activations
     parameters = {} if percentile is None else {"percentile": percentile}
     methods.arguments(method or "minmax", parameters)
     include, exclude, skipped = ([each] if isinstance(each, str) else list(each) for each in (include, exclude, skip))

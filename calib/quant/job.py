@@ -21,6 +21,7 @@ from calib.exec.run.runtime import Runtime
 from calib.exec.run.state import State
 from calib.exec.run.whole import WholeModel
 from calib.exec.stats import probe
+from calib.io.kinds import RANDOM_METADATA
 from calib.quant import pipeline, summary
 from calib.quant.config import Config
 from calib.quant.emit import guard, integer_io, qdq, save
@@ -181,6 +182,7 @@ class Job:
             "calib.settings": json.dumps(self.config.as_json()),
             "calib.data_options": self.dump.datasets[0].options if self.dump.datasets else "{}",
         }
+        metadata |= {RANDOM_METADATA: "true"} if self.dump.random else {}
         metadata |= {IO_METADATA: json.dumps(self.ports)} if self.ports else {}
         return save.save(graph, path, metadata, blocks=bool(self.config.block_size))
 
