@@ -32,7 +32,7 @@ INT8 += ("calib", "calib-uint8", "calib-data")
 SUITES = {
     "int8": Suite(list(DEVELOPMENT), INT8),
     "held-out": Suite(list(HELD_OUT)[:3], INT8),
-    "int4": Suite(("smollm2", "pythia"), ("ort-int4", "nncf-int4", "calib-int4", "calib-int4-data")),
+    "int4": Suite(("smollm2", "pythia"), ("ort-int4", "nncf-int4", "calib-int4", "calib-int4-data", "calib")),
     "qnn": Suite(("mobilenetv3-small", "resnet18", "minilm"), ("calib-qnn", "calib-qnn-data", "calib-qnn-uint16")),
     "openvino": Suite(("efficientnet-b0", "resnet18"), ("nncf", "calib-openvino"), "openvino"),
 }
