@@ -18,7 +18,7 @@ MOST_HARM = 0.1
 """The predicted noise from one layer's 4-bit weights, as a share of the outputs' variance."""
 _FOUR_BITS_WORSE = (255 / 15) ** 2
 """How many times as much noise a block has at 4 bits as at 8."""
-_MOST_THREADS, _SIDE_BY_SIDE_BYTES = 4, 16 << 20
+_MOST_THREADS, _SIDE_BY_SIDE_BYTES = 4, 48 << 20
 """Weights up to this size are rounded on threads. Larger ones take turns, since each needs copies of itself."""
 
 
@@ -27,6 +27,7 @@ def run(plan: QuantPlan) -> None:
     store, groups = ArrayStore(), layers.by_weight(plan.with_mode("integer", "weight-only"))
     # On an NPU, a table has its integers already, since it shares its encoding with its output.
     wanted = [each for each in groups if not plan.layers[each[0]].tied_to and not plan.layers[each[0]].weights]
+    wanted.sort(key=lambda sharing: -sharing[0].weight.nbytes)
     small = [sharing for sharing in wanted if sharing[0].weight.nbytes <= _SIDE_BY_SIDE_BYTES]
     pool = ThreadPoolExecutor(min(cpus(), _MOST_THREADS), "calib")
     try:

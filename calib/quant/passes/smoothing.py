@@ -96,7 +96,7 @@ class _WeightHarm:
             kernel, self.gain = kernel[:, chosen], self.gain[..., chosen] * stands_for
         self.peaks: Array = np.abs(np.ascontiguousarray(kernel.transpose(3, 0, 1, 2))).max(0)
         """(groups, outputs, inputs): the largest magnitude over the taps."""
-        ones = np.ones(len(self.channels))
+        self._has_free_bias, ones = layer.has_free_bias, np.ones(len(self.channels))
         self._unit = plan.layers[layer].weight_harm / (self._relative(ones * 0, ones) or np.inf)
 
     def __call__(self, shift: Floats, scale: Floats) -> float:
@@ -105,7 +105,7 @@ class _WeightHarm:
     def _relative(self, shift: Floats, scale: Floats) -> float:
         groups = len(self.peaks)
         largest = (self.peaks * scale.reshape(groups, 1, -1).astype(np.float32)).max(2)
-        powers = input_power(self.layer, self.channels.mapped(shift, scale)).reshape(2, groups, -1).sum(2)
+        powers = input_power(self.channels.mapped(shift, scale), self._has_free_bias).reshape(2, groups, -1).sum(2)
         return float(((self.gain * np.square(largest, dtype=np.float64)).sum(2) * powers).sum())
 
     @property

@@ -162,9 +162,9 @@ def _excess(maxima: Floats, unknown: float) -> float:
     return float((top[1:] - top[0]).mean()) if len(top) > 2 else unknown * bool(maxima.any())
 
 
-def input_power(layer: Layer, channels: ChannelStats) -> Floats:
+def input_power(channels: ChannelStats, has_free_bias: bool) -> Floats:
     """(2, channels): the part of a layer's input through which its weights' error is white, and the coherent part."""
-    steady = np.square(channels.mean) * (UNCORRECTED if layer.has_free_bias else 1.0)
+    steady = np.square(channels.mean) * (UNCORRECTED if has_free_bias else 1.0)
     return np.array([channels.variance * (1 - SLOW_SHARE), channels.variance * SLOW_SHARE + steady])
 
 
@@ -197,10 +197,10 @@ def weight_harm(
         )
     groups, channels = layer.axes.groups, source.observed.along(layer.input_axis, layer.inputs)
     if channels and layer.regular:
-        powers = input_power(layer, channels).reshape(2, groups, -1).sum(2)
+        powers = input_power(channels, layer.has_free_bias).reshape(2, groups, -1).sum(2)
         harm = ((gain * noise.reshape(-1)).reshape(2, groups, -1).sum(2) * powers).sum()
     else:
-        powers = input_power(layer, source.channels).mean(1) * layer.inputs / groups
+        powers = input_power(source.channels, layer.has_free_bias).mean(1) * layer.inputs / groups
         by_output = noise.reshape(-1) if noise.size == layer.outputs else noise.mean()
         harm = (gain * by_output).sum(1) @ powers
     return float(harm * layer.taps * layer.overlap)
