@@ -182,6 +182,15 @@ def test_an_override_insists(quantize, activations, insisted):
     assert after[0][1].dtype == insisted
 
 
+@pytest.mark.parametrize("function", ["Sigmoid", "Tanh"])
+def test_no_conversion_parts_a_layer_from_a_function_that_the_compiler_merges_into_it(quantize, function):
+    case = on_pictures(f"y = {function}(c)", "")
+    model, out, _ = quantize(case, activations="uint8", overrides={"y": "uint16"})
+    assert activation_types(out) == {"uint16"}
+    if find_spec("onnxruntime_qnn"):
+        assert decibels(outputs(model, case.samples[:2]), simulated(out, case.samples[:2])) > 35
+
+
 def test_operations_that_stay_in_float_are_named(quantize):
     case = on_pictures("odd = Erf(c)\n y = Conv(odd, last)", "", last=normal(4, 8, 1, 1))
     model, out, result = quantize(case)

@@ -58,11 +58,8 @@ def is_held(plan: QuantPlan, operation: IntegerOperation) -> bool:
 
 def wide_operations(plan: QuantPlan, found: IntegerGraph) -> set[IntegerOperation]:
     """Those that run in 16 bits, since they read or write a tensor that is pinned to that."""
-    wide = set[IntegerOperation]()
-    for name, (source, readers) in found.roundings.items():
-        if is_pinned(plan, name):
-            wide.update(filter(None, (source, *readers)))
-    return {each for each in wide if not is_held(plan, each)}
+    wide = {each for name in found.roundings if is_pinned(plan, name) for each in found.touching(name)}
+    return {each for each in wide if not any(is_held(plan, other) for other in found.groups[each])}
 
 
 def encode(plan: QuantPlan, name: str, dtype: str, source: IntegerOperation | None = None) -> tuple[Encoding, float]:

@@ -53,6 +53,13 @@ class IntegerGraph:
     """For each rounded tensor, the one whose encoding it has."""
     roundings: dict[str, Rounding] = field(default_factory=dict)
     """By the names of those."""
+    groups: dict[IntegerOperation, list[IntegerOperation]] = field(default_factory=dict)
+    """For each operation, all that must have its width, itself among them."""
+
+    def touching(self, name: str) -> list[IntegerOperation]:
+        """The operations that must be wide for a rounding to be so."""
+        source, readers = self.roundings[name]
+        return list(dict.fromkeys(each for near in filter(None, (source, *readers)) for each in self.groups[near]))
 
 
 def analyze(plan: QuantPlan) -> IntegerGraph:
@@ -140,11 +147,15 @@ def _flaw(plan: QuantPlan, name: str) -> str:
 
 def _add(found: IntegerGraph, operation: IntegerOperation) -> None:
     found.operations.append(operation)
+    found.groups[operation] = [operation]
     for name in dict.fromkeys(operation.inputs.values()):
         if name not in found.grids:
             found.grids[name], found.roundings[name] = name, Rounding(None, [])
         if not operation.moves:
             found.roundings[found.grids[name]].readers.append(operation)
+        if operation.rule.fused and (source := found.roundings[found.grids[name]].source) and source.layer:
+            found.groups[source].append(operation)
+            found.groups[operation] = found.groups[source]
     for name in operation.outputs:
         if operation.moves:
             found.grids[name] = found.grids[operation.inputs[0]]

@@ -30,6 +30,7 @@ def for_smoothing(plan: QuantPlan) -> None:
     cheaply, as if it were float, and so can the Mul at a seam.
     """
     if not plan.config.takes_seams:
+        plan.edges = {name: edge for name, edge in plan.edges.items() if edge.grid in plan.profiles}
         return
     products = [layer for layer in plan.with_mode("integer") if layer.kind == "product"]
     results = {name for layer in products if (name := plan.rounded_output(layer.node))}

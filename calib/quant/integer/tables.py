@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from calib.core.catalog import MASK_FLOOR
 from calib.quant.graph import layers
 from calib.quant.graph.constant import peaks
 from calib.quant.plan import QuantPlan
@@ -18,6 +19,8 @@ def run(plan: QuantPlan) -> None:
         table, name = sharing[0].weight, sharing[0].weight_name
         values = table.load()
         sizes = peaks(values, (1,))
+        if sizes.max() >= -MASK_FLOOR:
+            continue  # It may hold a mask's fill, which is cut short when the table is rounded.
         typical = float(np.sqrt(np.square(sizes).mean()))
         if not 2 * typical < WORTH * np.ptp(values):
             continue

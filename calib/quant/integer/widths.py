@@ -75,8 +75,7 @@ class _Ranking:
         self.conversion_costs = {name: ALL_OTHERS * size / total for name, size in sizes.items()}
         self.all_work = sum(map(plan.work, plan.layers)) or 1.0
         self.all_weights = sum({layer.weight_name: layer.weight.size for layer in plan.layers}.values()) or 1
-        self.touching = {name: list(filter(None, (source, *readers))) for name, (source, readers) in roundings.items()}
-        """For each tensor, the operations that must be wide for it to be so."""
+        self.touching = {name: found.touching(name) for name in roundings}
         self.tensors = {
             operation: {found.grids[name] for name in (*operation.inputs.values(), *operation.outputs)}
             for operation in found.operations

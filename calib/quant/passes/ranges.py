@@ -14,6 +14,8 @@ def limit(plan: QuantPlan) -> None:
     config = plan.config
     method = config.method or ("minmax" if "range_search" in config.skip else None)
     for name, edge in plan.edges.items() if method else ():
+        if edge.grid not in plan.profiles:
+            continue  # The rows of a table that was not recorded, which have the table's range.
         profile, grid = plan.profiles[edge.grid], config.grid(plan.dtype(name))
         options = {"bits": grid.bits, "symmetric": grid.symmetric, **config.parameters}
         lows, highs = zip(*(choose(each, str(method), **options) for each in profile.observed.tensors), strict=True)

@@ -20,8 +20,10 @@ RULES = {
     **dict.fromkeys(("LayerNormalization", "InstanceNormalization", "RMSNormalization"), _NORMALIZATION),
     "Clip": OperatorRule("own", {1: "parameter", 2: "parameter"}),
     "PRelu": OperatorRule("own", wide=False),
-    **dict.fromkeys(("Softmax", "Sigmoid", "HardSigmoid"), OperatorRule("fixed", span=(0.0, 1.0))),
-    "Tanh": OperatorRule("fixed", span=(-1.0, 1.0)),
+    **dict.fromkeys(("Softmax", "HardSigmoid"), OperatorRule("fixed", span=(0.0, 1.0))),
+    # The compiler merges these two into a layer even across a conversion, and the results are then wrong.
+    "Sigmoid": OperatorRule("fixed", span=(0.0, 1.0), fused=True),
+    "Tanh": OperatorRule("fixed", span=(-1.0, 1.0), fused=True),
     **dict.fromkeys(operators.RESHAPING | operators.PERMUTING | operators.MAX_POOLS, OperatorRule("shared")),
     **dict.fromkeys(_MOVING.split(), OperatorRule("shared")),
     **dict.fromkeys((*operators.LOGICAL, "ArgMax", "ArgMin", "IsNaN"), OperatorRule("exact")),

@@ -22,6 +22,8 @@ class OperatorRule(NamedTuple):
     span: tuple[float, float] = (0.0, 0.0)
     wide: bool = True
     """Whether it can run in 16 bits."""
+    fused: bool = False
+    """Whether, straight after a layer, it must have that layer's width."""
     applies: Callable[[Node], bool] | None = None
     """For a layer whose integer kernel takes only some of the operator's options, whether it takes this one's."""
     reads: Literal["float", "all", "branch"] = "float"
