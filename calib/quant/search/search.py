@@ -1,6 +1,5 @@
 """The search: try each change on samples, and keep those that help."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from calib.core.errors import CalibError
 from calib.quant import pipeline
 from calib.quant.passes import precision
+from calib.quant.passes.precision import Relief
 from calib.quant.plan import QuantPlan
 from calib.quant.prepare.prepared import Prepared
 from calib.quant.search import fitting
@@ -24,8 +24,9 @@ DOUBTFUL, CLEAR_LEAD = 14.0, 1.0
 """In dB: the SQNR under which other ranges are tried, and what they must gain."""
 MUCH_SPARED = 12.0
 """In the dB by which `precision` prices speed and size."""
-RELIEF_COUNTS = (1, 3, 8)
-"""How many of the most sensitive roundings are spared, in turn, while that is worth its cost."""
+LEAST_GAIN, MOST_HOPED = 0.2, 3.0
+"""In dB: more precision must gain the first, and is not tried if it would have to gain the second."""
+_CONSIDERED = 24
 _FITTED = "fitted weights and biases"
 
 
@@ -141,18 +142,22 @@ class Search:
         return fitting.fitted(plan, self.bench, self.samples, advance)
 
     def _spare(self) -> None:
-        plan, count = self._plan, 0
-        ranked = [] if "precision" in plan.config.skip or plan.config.block_size else precision.reliefs(plan)
-        for done, tried in enumerate(each for each in RELIEF_COUNTS if each < len(ranked)):
-            sqnr, more = self._score.card.sqnr, ranked[count:tried]
-            cost = sum(each.cost for each in more) / (precision.urgency(plan) if sqnr < precision.POOR else 1)
-            # The ranking can be wrong, so these are hoped to hold twice the share of the noise that it gives them.
-            share = 2 * sum(each.harm for each in more) / (sum(each.harm for each in ranked[count:]) or 1)
-            candidate = pipeline.amended(plan, precision.joined(ranked[:tried]))
-            hopeless = sqnr >= precision.GOOD or (share < 1 and -10 * math.log10(1 - share) < cost)
-            if hopeless or not candidate.with_mode("integer", "weight-only"):
-                return
-            self._report("Sparing sensitive tensors", done, len(RELIEF_COUNTS))
-            if not self._keep_if_better(candidate, "more precision for the most sensitive", cost):
-                return
-            count = tried
+        plan = self._plan
+        groups = [] if "precision" in plan.config.skip or plan.config.block_size else _worth_trying(plan)
+        for done, group in enumerate(groups):
+            sqnr = self._score.card.sqnr
+            cost = sum(each.cost for each in group) / (precision.urgency(plan) if sqnr < precision.POOR else 1)
+            candidate = pipeline.amended(self._plan, precision.joined(group))
+            if sqnr < precision.GOOD and cost < MOST_HOPED and candidate.with_mode("integer", "weight-only"):
+                self._report("Sparing sensitive tensors", done, len(groups))
+                self._keep_if_better(candidate, "more precision for the most sensitive", max(cost, LEAST_GAIN))
+
+
+def _worth_trying(plan: QuantPlan) -> list[list[Relief]]:
+    """A few groups of reliefs, each of which takes one run to judge."""
+    ranked = precision.reliefs(plan)
+    # The prediction is least sure of the tensors that are furthest from the outputs.
+    first = [each for each in ranked if not each.pins.tensors.keys().isdisjoint(plan.graph.main.inputs)]
+    dynamic = [each for each in ranked if any(pin.form == "dynamic" for pin in each.pins.tensors.values())]
+    rest = [each for each in ranked[:_CONSIDERED] if each not in first and each not in dynamic]
+    return [group for group in (first, dynamic[:8], rest[:1], rest[1:3], rest[3:8]) if group]
