@@ -27,7 +27,7 @@ build/floors/.installed: pyproject.toml
 	build/floors/bin/pip install --quiet --constraint build/floors/pins.txt --editable '.[dev]'
 	touch $@
 
-# Have AIMET, Quark and ModelOpt read our exports. Their environments take 5 GB in build/.
+# Have AIMET, Quark, ModelOpt and Rockchip's toolkit read our files. Their environments take several GB in build/.
 consumers: .venv/.installed-dev
 	$(BIN)/python tests/consumers/check.py
 
