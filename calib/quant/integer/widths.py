@@ -24,6 +24,8 @@ ALL_WEIGHTS = 30.0
 """Likewise for storing every table in 16 bits, as a share of all weights."""
 BUDGET, PAST_BUDGET = 0.2, 4.0
 """Once this share of the layers' work has 16 bits, more costs so many times as much."""
+SEARCH_LIMIT = 0.25
+"""A search, unless it has a goal to meet, gives 16 bits to no more than this share of the layers' work."""
 ERROR_COST = 260.0
 """What an error as large as the output would cost. At 20 dB, a gain of 1 dB is then worth a cost of 3; at 30 dB, 1."""
 _FREE = 1e-6
@@ -41,7 +43,7 @@ class Widening(NamedTuple):
 
 def choose(plan: QuantPlan) -> Pins:
     """As many of the best widenings as are worth their cost."""
-    best = ranked(plan, "as the most sensitive")
+    best = _Ranking(plan).ranked("as the most sensitive", np.inf) if plan.config.mixed else []
     costs = np.cumsum([0.0, *(each.cost for each in best)])
     left = (
         sum(plan.layers[each].weight_harm for each in plan.with_mode("integer"))
@@ -53,7 +55,7 @@ def choose(plan: QuantPlan) -> Pins:
 
 def ranked(plan: QuantPlan, reason: str) -> list[Widening]:
     """Best first. Each one's cost is what it adds to those before it."""
-    return _Ranking(plan).ranked(reason) if plan.config.mixed else []
+    return _Ranking(plan).ranked(reason, SEARCH_LIMIT) if plan.config.mixed else []
 
 
 def for_redraft(plan: QuantPlan) -> Pins:
@@ -81,7 +83,8 @@ class _Ranking:
             for operation in found.operations
         }
 
-    def ranked(self, reason: str) -> list[Widening]:
+    def ranked(self, reason: str, limit: float) -> list[Widening]:
+        """Those that come after `limit` of the work was passed cost more than any gain is worth."""
         plan = self.plan
         options = {
             name: operations
@@ -107,14 +110,16 @@ class _Ranking:
                 heapq.heappush(queue, (-harms[name] / cost, latest[name], name, cost))
 
         offer(options)
-        spent = self._share(filter(self.wide.__contains__, self.found.operations))
+        start = spent = self._share(filter(self.wide.__contains__, self.found.operations))
         while queue:
             _, version, name, cost = heapq.heappop(queue)
             if version == latest[name]:
                 added = [each for each in options.pop(name) if each not in self.wide]
                 before, spent = spent, spent + self._share(added)
                 cost += ALL_LAYERS * (PAST_BUDGET - 1) * max(spent - max(before, BUDGET), 0)
-                found.append(Widening(Pins(wide={name: reason}), harms[name], cost))
+                found.append(
+                    Widening(Pins(wide={name: reason}), harms[name], np.inf if spent > max(limit, start) else cost)
+                )
                 self.wide.update(added)
                 near = (each for op in added for tensor in sorted(self.tensors[op]) for each in self.touching[tensor])
                 offer(dict.fromkeys(name for each in near for name in users.get(each, ())))
