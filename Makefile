@@ -5,9 +5,8 @@ BIN := .venv/bin
 
 demo: .venv/.installed
 	mkdir -p build
-	$(BIN)/calib record models/fashion.onnx models/fashion-samples.npz -o build/stats.h5
-	$(BIN)/calib show build/stats.h5
-	$(BIN)/calib quantize models/fashion.onnx build/stats.h5 -o build/int8.onnx
+	$(BIN)/calib quantize models/fashion.onnx models/fashion-samples.npz -o build/int8.onnx --save-stats build/stats.h5
+	$(BIN)/calib show build/stats.h5 --sort harm
 	$(BIN)/calib compare models/fashion.onnx build/int8.onnx models/fashion-samples.npz
 
 test: .venv/.installed-dev

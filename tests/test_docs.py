@@ -31,9 +31,9 @@ def run_python(*pages):
 
 
 def test_the_readme_commands_run(clone, cli):
-    for line in blocks("README.md", "sh")[0].splitlines():
-        if line.startswith("calib "):
-            cli(*shlex.split(line)[1:])
+    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("calib ")]
+    printed = [cli(*shlex.split(line, comments=True)[1:]).stdout for line in lines]
+    assert "held-back samples" in printed[0]
     assert {path.name for path in clone.iterdir()} == {"models", "stats.h5", "int8.onnx", "ranges.json", "report.html"}
 
 

@@ -76,8 +76,12 @@ class Observed:
 
     @property
     def size(self) -> float:
-        """How many values it takes in a sample, on average."""
-        return self.count / len(self.tensors[0].dump.samples)
+        """How many values it takes in a run of its model, on average."""
+        dump, model = self.tensors[0].dump, self.tensors[0].key.model
+        if len(dump.catalog.models) == 1:
+            return self.count / len(dump.samples)
+        main = next(at for at, info in enumerate(dump.catalog.subgraphs) if info.model == model and info.parent < 0)
+        return self.count / int(dump.totals.executions[main])
 
     @property
     def masked(self) -> bool:

@@ -15,7 +15,7 @@ from calib.quant.search import fitting
 from calib.quant.search.goal import Goal, reach
 from calib.quant.search.progress import Status, Watcher
 from calib.quant.search.samples import KeptSample
-from calib.quant.search.trial import Bench, Trial
+from calib.quant.search.trial import Bench, Score, Trial
 from calib.quant.sensitivity.gains import Gains
 
 MOST_SCORED = 16
@@ -84,10 +84,13 @@ class Search:
             self._other_ranges()
             self._fit()
             self._spare()
-        before = held.score(start).value
-        after = held.score(self._plan).value if self._kept else before
+        first = held.score(start)
+        last = held.score(self._plan) if self._kept else first
+        before, after = first.value, last.value
+        # A language model's logits can gain in what they predict and still lose a little SQNR.
+        predicts_better = not self.bench.metric and _divergence(last) < _divergence(first)
         # A plan that leaves less in float may be somewhat less accurate.
-        if after < (min(before - 6, precision.POOR) if self._cheaper else before):
+        if after < (min(before - 6, precision.POOR) if self._cheaper else before) and not predicts_better:
             return start, Outcome(len(self.samples), len(held), before, before, [], unit, overruled=True)
         return self._plan, Outcome(len(self.samples), len(held), before, after, self._kept, unit)
 
@@ -151,6 +154,11 @@ class Search:
             if sqnr < precision.GOOD and cost < MOST_HOPED and candidate.with_mode("integer", "weight-only"):
                 self._report("Sparing sensitive tensors", done, len(groups))
                 self._keep_if_better(candidate, "more precision for the most sensitive", max(cost, LEAST_GAIN))
+
+
+def _divergence(score: Score) -> float:
+    """KL from the float model, or zero if it is no language model."""
+    return sum(output.kl or 0.0 for output in score.card.outputs.values())
 
 
 def _worth_trying(plan: QuantPlan) -> list[list[Relief]]:
