@@ -42,7 +42,9 @@ _ALARMING = 0.3
 _MOST_OPTIMIZED_BYTES, _MOST_OPTIMIZED_LAYERS = 64 << 20, 1000
 """Past these, a model is checked without ONNX Runtime's optimizer, which would hold its weights as floats twice, or
 take time that grows with the square of its layers."""
-_MOST_OVERLAPPED_BYTES = 128 << 20
+_MOST_KEPT_BYTES, _MOST_OVERLAPPED_BYTES = 16 << 20, 128 << 20
+"""Weights up to the first total are read once, and not for each pass. So are those up to the second if the float model
+is to be run, which takes more memory than they do."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,9 @@ class Job:
         watch(Status("Planning", 0, None))
         specs, all_integer = signature.inputs(index), config.target.all_integer
         sizes = fixed_shapes.settled(specs, config.shapes, dump.shapes, config.target.title * all_integer, state.fixed)
+        keep = index.weight_bytes <= (_MOST_OVERLAPPED_BYTES if measuring else _MOST_KEPT_BYTES)
         self.prepared = prepare(
-            index, recorded, state, config.opset, not config.block_size, sizes=sizes, all_integer=all_integer
+            index, recorded, state, config.opset, not config.block_size, sizes=sizes, all_integer=all_integer, keep=keep
         )
         self.ports: dict[str, dict[str, Any]] = {}
         """The encodings of the inputs and outputs that are integers."""

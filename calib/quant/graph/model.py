@@ -12,9 +12,6 @@ from calib.exec.graph.load import Model
 from calib.exec.graph.nodes import Graph, Index, Node
 from calib.quant.graph.constant import Constant
 
-_KEPT_BYTES = 128 << 20
-"""A model's weights up to this total are read from its file once, and not for each pass that needs them."""
-
 
 def operation(operator: str, inputs: Sequence[str], output: str, name: str = "", **attributes: Any) -> Node:
     """A new operation with one output, in no graph yet."""
@@ -47,9 +44,8 @@ class ModelGraph:
         self.reindex()
 
     @classmethod
-    def of(cls, index: Index) -> "ModelGraph":
-        """From a model that was just read. Functions are already inlined."""
-        keep = index.weight_bytes <= _KEPT_BYTES
+    def of(cls, index: Index, keep: bool = False) -> "ModelGraph":
+        """From a model that was just read. With `keep`, each weight is read once and stays in memory."""
         constants = {name: Constant.stored(tensor, index.model, keep) for name, tensor in index.weights.items()}
         return cls(index.model, _copied(index.main, {}), constants, index.opsets)
 

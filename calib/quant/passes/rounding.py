@@ -18,8 +18,9 @@ MOST_HARM = 0.1
 """The predicted noise from one layer's 4-bit weights, as a share of the outputs' variance."""
 _FOUR_BITS_WORSE = (255 / 15) ** 2
 """How many times as much noise a block has at 4 bits as at 8."""
-_MOST_THREADS, _SIDE_BY_SIDE_BYTES = 4, 48 << 20
-"""Weights up to this size are rounded on threads. Larger ones take turns, since each needs copies of itself."""
+_MOST_THREADS, _SIDE_BY_SIDE_BYTES, _SIDE_BY_SIDE_BLOCK_BYTES = 4, 4 << 20, 48 << 20
+"""Weights up to this size are rounded on threads. Larger ones take turns, since each needs copies of itself. The limit
+is higher for blocks, whose scales are slow to find."""
 
 
 def run(plan: QuantPlan) -> None:
@@ -28,7 +29,8 @@ def run(plan: QuantPlan) -> None:
     # On an NPU, a table has its integers already, since it shares its encoding with its output.
     wanted = [each for each in groups if not plan.layers[each[0]].tied_to and not plan.layers[each[0]].weights]
     wanted.sort(key=lambda sharing: -sharing[0].weight.nbytes)
-    small = [sharing for sharing in wanted if sharing[0].weight.nbytes <= _SIDE_BY_SIDE_BYTES]
+    most = _SIDE_BY_SIDE_BLOCK_BYTES if plan.config.block_size else _SIDE_BY_SIDE_BYTES
+    small = [sharing for sharing in wanted if sharing[0].weight.nbytes <= most]
     pool = ThreadPoolExecutor(min(cpus(), _MOST_THREADS), "calib")
     try:
         list(pool.map(lambda sharing: _round(plan, sharing, store), small))
