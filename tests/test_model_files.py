@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -228,6 +229,16 @@ def test_large_weights_are_read_where_they_lie(save):
 
 def test_over_2gb(tmp_path):
     assert calib.record(*over_2gb(tmp_path))["y"].count == 2048
+
+
+def test_recording_reads_no_whole_embedding_table(tmp_path):
+    tracemalloc.start()
+    try:
+        calib.record(*over_2gb(tmp_path), out=tmp_path / "stats.h5")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < (tmp_path / "big.bin").stat().st_size / 6  # half of one table
 
 
 def test_a_long_chain(save):

@@ -29,7 +29,7 @@ def assess(dump: Dump, indexes: Sequence[Index], state: State) -> Sensitivity:
             if tensor.key.model == model:
                 recorded.setdefault(tensor.name, []).append(tensor)
         prepared = prepare(index, recorded, state)
-        found = gains.of_outputs(prepared, Judge(index, state.carry).needed)
+        found = gains.of_outputs(prepared, Judge(index, state.carry).needed, tables=False)
         edges = pipeline.draft(prepared, found, config, Pins(), until="placement").edges
         for name, profile in found.profiles.items():
             low, high = profile.observed.extremes

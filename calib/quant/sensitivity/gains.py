@@ -55,8 +55,11 @@ class Gains:
     """The harm of rounding a layer's weights to 8 bits, by its operation and the weights' position."""
 
 
-def of_outputs(prepared: Prepared, outputs: Collection[str]) -> Gains:
-    """`outputs` names those that count, as the user's file does: all but caches and carried state."""
+def of_outputs(prepared: Prepared, outputs: Collection[str], tables: bool = True) -> Gains:
+    """`outputs` names those that count, as the user's file does: all but caches and carried state.
+
+    Without `tables`, embedding tables are not read, and count as harmless. No activation's gain depends on them.
+    """
     graph, shapes, observed = prepared.graph, prepared.shapes, prepared.observed
     named = zip(graph.model.proto.graph.output, graph.main.outputs, strict=True)
     judged = [value for info, value in named if info.name in outputs]
@@ -73,7 +76,10 @@ def of_outputs(prepared: Prepared, outputs: Collection[str]) -> Gains:
         for name, curve in flow.curves.items():
             if flow.aligned(name, curve.root) and flow.width(name) > 1:
                 profiles[name] = replace(profiles[name], inherited=_inherited_tails(curve, observed[curve.root]))
-        weights = {(each.node, each.side): _weight_harm(flow, each, profiles) for each in layers.find(graph)}
+        weights = {
+            (each.node, each.side): _weight_harm(flow, each, profiles) if tables or each.kind != "table" else 0.0
+            for each in layers.find(graph)
+        }
     return Gains(profiles, weights)
 
 
