@@ -104,7 +104,7 @@ def _goals(
         str | None, typer.Option("--data", metavar="DATA", help="With a dump: samples to search and measure on.")
     ] = None,
     search: Annotated[
-        bool, typer.Option("--search", help="Fit the weights to the data too: slower, and more accurate.")
+        bool, typer.Option("--search", help="Fit the weights to the data too: slower, and often more accurate.")
     ] = False,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Leave as little in float as gives this SQNR.")
