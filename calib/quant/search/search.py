@@ -150,8 +150,10 @@ class Search:
         for done, group in enumerate(groups):
             sqnr = self._score.card.sqnr
             cost = sum(each.cost for each in group) / (precision.urgency(plan) if sqnr < precision.POOR else 1)
+            if not (sqnr < precision.GOOD and cost < MOST_HOPED):
+                continue
             candidate = pipeline.amended(self._plan, precision.joined(group))
-            if sqnr < precision.GOOD and cost < MOST_HOPED and candidate.with_mode("integer", "weight-only"):
+            if candidate.with_mode("integer", "weight-only"):
                 self._report("Sparing sensitive tensors", done, len(groups))
                 self._keep_if_better(candidate, "more precision for the most sensitive", max(cost, LEAST_GAIN))
 

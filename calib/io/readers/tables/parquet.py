@@ -33,7 +33,8 @@ class ParquetTable(DataTable):
                 self.numeric.add(column)
 
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[str, list[Any]]]:
-        names = [self._file.schema_arrow.names[column] for column in columns]
+        stored = self._file.schema_arrow.names
+        names = [stored[column] for column in columns]
         number = 0
         with files.reading(self.path, "a Parquet file"):
             for batch in self._file.iter_batches(_BATCH_ROWS, columns=list(dict.fromkeys(names)), use_threads=False):
