@@ -73,7 +73,7 @@ def report(name: str, results: dict[str, Result], runtime: str | None) -> None:
 
 def without_each_pass(trials: list[Trial], recipe: str, passes: Sequence[str]) -> dict[str, Result]:
     """A recipe's result, and its result with each pass switched off in turn."""
-    from calib.quant.pipeline import OPTIONAL
+    from calib.quant.config import OPTIONAL
 
     skipped = {f"without {name}": result(trials, recipe, name) for name in passes or OPTIONAL}
     return {recipe: result(trials, recipe)} | skipped

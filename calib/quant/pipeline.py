@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from calib.quant.config import OPTIONAL, Config
+from calib.quant.config import Config
 from calib.quant.graph import layers
 from calib.quant.integer import encodings, tables, widths
 from calib.quant.integer import placement as integer_placement
@@ -23,8 +23,6 @@ from calib.quant.passes import (
 from calib.quant.plan import LayerPlan, Pins, QuantPlan
 from calib.quant.prepare.prepared import Prepared
 from calib.quant.sensitivity.gains import Gains
-
-__all__ = ["OPTIONAL", "PASSES", "amended", "draft", "make"]
 
 PASSES: list[tuple[str, Callable[[QuantPlan], None]]] = [
     ("selection", selection.run),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from calib.comparison.scorecard import Scorecard, strict_json
+from calib.core.findings.finding import counted, listed
 from calib.quant.graph.model import label
 from calib.quant.integer.placement import LOOKED_UP
 from calib.quant.plan import QuantPlan
@@ -127,7 +128,7 @@ class Quantization:
         work = f"; {self.share_in_8_bits:.1%} of the multiply-adds have 8-bit inputs" * (self.share_in_8_bits > 0)
         smoothed = f"; smoothed {len(self.smoothed):,}" * bool(self.smoothed)
         bits = "integers" if self.settings["block_size"] else "8 bits"
-        count = _counted(len(self.layers), "layer")
+        count = counted(len(self.layers), "layer")
         lines.append(f"Quantized {count}, with {self.share:.1%} of all layers' weights{work}{smoothed}.")
         stored = {why: names for why, names in self.weight_only.items() if why != LOOKED_UP}
         lines += [f"Stored in {bits} but computed in float, {why}: {_listed(n)}." for why, n in stored.items()]
@@ -143,10 +144,10 @@ class Quantization:
         if not self.measured:
             return [f"Accuracy was not measured. To measure it, run: calib compare MODEL {self.files[0]} DATA"]
         card, held_back, before, after, threads = self.measured
-        samples = _counted(card.samples, "held-back sample" if held_back else "sample")
+        samples = counted(card.samples, "held-back sample" if held_back else "sample")
         caution = "" if held_back else " that helped to shape it, so others may do worse"
         speed = (
-            f"{after * 1e3:.3g} ms for a sample on {_counted(threads, 'thread')}, {after / before:.2f} of float's time"
+            f"{after * 1e3:.3g} ms for a sample on {counted(threads, 'thread')}, {after / before:.2f} of float's time"
         )
         return [f"Measured on {samples}{caution}:", *(f"  {line}" for line in (*card.lines(), *card.notes, speed))]
 
@@ -262,7 +263,7 @@ def integer_notes(plan: QuantPlan, ports: Mapping[str, Mapping[str, Any]]) -> li
         return []
     notes, layers = [], {layer.node for layer in plan.layers}
     if wide := sum(each.bits == 16 for each in plan.encodings.values()):
-        conversions = _counted(len(set(plan.conversions.values())), "conversion")
+        conversions = counted(len(set(plan.conversions.values())), "conversion")
         notes.append(f"{wide:,} of {len(plan.encodings):,} tensors have 16 bits, with {conversions}.")
     floats = _by_reason(
         (why, f"{node.operator} {label(node)}") for node, why in plan.floats.items() if node not in layers
@@ -294,9 +295,5 @@ def _share(parts: Iterable[tuple[float, bool]]) -> float:
     return sum(size for size, counts in sizes if counts) / (sum(size for size, _ in sizes) or 1)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
+    return listed(names[:_NAMED], len(names))

@@ -1,6 +1,6 @@
 """Run a whole model in one session, set up as its users' own would be."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from calib.exec.graph.load import load
 from calib.exec.run.fixed_shapes import SessionPerShape, has_open_dimensions
 from calib.exec.run.providers import CPU, QNN
 from calib.exec.run.runtime import Runtime
-from calib.exec.run.state import State
 
 
 class WholeModel:
@@ -75,7 +74,3 @@ class WholeModel:
             raise
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise CalibError(f"{self.name} fails on a sample: {error}") from error
-
-    def run_all(self, feeds: Iterable[Feed], state: State) -> Iterator[dict[str, Any]]:
-        """The outputs for samples in order, each of which gets the state that the one before it left."""
-        return state.run_all(self.run, feeds)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from calib.core.dataset import Feed, InputSpec
 from calib.core.errors import CalibError
 from calib.core.histogram import Floats
-from calib.exec.graph import lineage
+from calib.exec.graph import kv_cache, lineage
 from calib.exec.plan.analysis import Analysis
 from calib.exec.plan.schedule import Taps
 from calib.exec.run.execution_plan import ExecutionPlan
@@ -134,7 +134,7 @@ def feeds(specs: list[InputSpec]) -> Iterator[Feed]:
             if isinstance(dim, int):
                 return dim
             # A key/value cache starts with no past; the mask over it has an axis such as "past + 1".
-            return 0 if dim and "past" in dim.lower() and "+" not in dim else 1 if leads or dim in batches else size
+            return 0 if kv_cache.is_past_length(dim) else 1 if leads or dim in batches else size
 
         return tuple(tuple(length(dim, not i and len(dims) > 1) for i, dim in enumerate(dims)) for dims in declared)
 

@@ -41,8 +41,8 @@ def write(path: Path, entries: Sequence[ExportEntry]) -> None:
             file.require_group(f"name/{folder}").attrs[leaf] = info.name
             extremes = totals.widest([_per_sample(tensor) for tensor in tensors])
             folders.setdefault(folder, []).append((leaf.encode(), extremes.clip(-LARGEST, LARGEST).astype("<f4")))
-        for run in range(len(next(tensor for entry in entries for tensor in entry.tensors).dump.samples)):
-            interrupts.check()
+        dump = next(tensor for entry in entries for tensor in entry.tensors).dump
+        for run in interrupts.checking(range(len(dump.samples))):
             for folder, leaves in folders.items():
                 group = file.create_group(f"value/run_{run}/{folder}")
                 for name, extremes in leaves:

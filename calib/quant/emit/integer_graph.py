@@ -35,8 +35,7 @@ def write(emitter: "Emitter", twins: Mapping[Node, Node]) -> None:
         if key not in made:
             name = f"{node.inputs[position]}_{encoding.dtype}"
             parameters = emitter.parameters(name, encoding)
-            integers = graph.compute("QuantizeLinear", [key[0], *parameters], f"{name}_quantized", key[2])
-            made[key] = graph.compute("DequantizeLinear", [integers, *parameters], f"{name}_dequantized", key[2])
+            made[key] = graph.round_trip(key[0], parameters, name, key[2])
         graph.set_input(twin, position, made[key])
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from calib.core.encoding import Array
 from calib.quant.graph.constant import Constant
 from calib.quant.graph.layers import Layer
-from calib.quant.graph.model import ModelGraph, set_attributes
+from calib.quant.graph.model import ModelGraph, replace_attributes, set_attributes
 from calib.quant.plan import RoundedWeights
 
 _INT8_KERNEL, _FLOAT_KERNEL = 4, 0
@@ -25,7 +25,7 @@ class BlockEmitter:
         assert encoding.block
         graph.opsets.setdefault("com.microsoft", 1)
         stored, rows, columns = self._store(layer, weights.transpose_of or weights), layer.outputs, layer.inputs
-        set_attributes(node, **dict.fromkeys(attribute.name for attribute in node.proto.attribute))
+        replace_attributes(node)
         set_attributes(node, bits=encoding.bits, block_size=encoding.block.size)
         if layer.kind == "table":
             return self._look_up(layer, stored, rows, columns, encoding.block.size)

@@ -56,8 +56,7 @@ class Emitter:
             source = name
             if encoding.dynamic:
                 source = graph.compute("Div", [name, self._peak(name, encoding, home)], f"{name}_relative", home)
-            integers = graph.compute("QuantizeLinear", [source, *parameters], f"{name}_quantized", home)
-            rounded = graph.compute("DequantizeLinear", [integers, *parameters], f"{name}_dequantized", home)
+            rounded = graph.round_trip(source, parameters, name, home)
             graph.reroute(name, rounded, [reader for reader in readers if graph.home(reader) is home])
 
     def layer(self, layer: Layer, source: Encoding | None, weights: RoundedWeights) -> None:

@@ -132,6 +132,11 @@ class ModelGraph:
         self.add(node, home)
         return node.outputs[0]
 
+    def round_trip(self, source: str, parameters: Sequence[str], name: str, home: Graph) -> str:
+        """Add a Q/DQ pair whose tensors are named after `name`, and give its result."""
+        integers = self.compute("QuantizeLinear", [source, *parameters], f"{name}_quantized", home)
+        return self.compute("DequantizeLinear", [integers, *parameters], f"{name}_dequantized", home)
+
     def follow(self, node: Node, suffix: str, operator: str, others: Sequence[str] = (), **attributes: Any) -> Node:
         """Pass an operation's output through a new one, which takes over its name. The old one's gains `suffix`."""
         result = node.outputs[0]
@@ -263,6 +268,11 @@ def _note_captures(node: Node) -> None:
         defined = {*(name for body in bodies for name in body.inputs), *(name for n in nodes for name in n.outputs)}
         read = [*(name for inner in nodes for name in inner.reads), *(name for body in bodies for name in body.outputs)]
         node.captures = [name for name in dict.fromkeys(read) if name not in defined]
+
+
+def replace_attributes(node: Node, **attributes: Any) -> None:
+    """Like `set_attributes`, but none of the old ones stays."""
+    set_attributes(node, **(dict.fromkeys(each.name for each in node.proto.attribute) | attributes))
 
 
 def set_attributes(node: Node, **attributes: Any) -> None:

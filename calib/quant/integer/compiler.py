@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from calib.core.errors import CalibError
+from calib.core.findings.finding import listed
 from calib.exec.run import providers
 from calib.exec.run.providers import CPU, ChosenProvider
 from calib.exec.run.runtime import Runtime
@@ -28,5 +29,5 @@ def check(path: Path, target: Target, runtime: Runtime) -> str:
         return f"The compiler for {target.title} takes all of it."
     refused = [node for node in left if node.op_type not in ("QuantizeLinear", "DequantizeLinear")] or left
     names = [f"{node.op_type} {node.name}".strip() for node in refused]
-    listed = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
-    return f"The compiler for {target.title} refuses these operations, which will run on the CPU: {listed}."
+    named = listed(names[:_NAMED], len(names))
+    return f"The compiler for {target.title} refuses these operations, which will run on the CPU: {named}."

@@ -10,6 +10,12 @@ from calib.quant.graph.model import OUTSIDE
 from calib.quant.plan import Edge, QuantPlan
 
 
+def may_round(plan: QuantPlan, name: str) -> bool:
+    """Whether all that read a tensor can take it on a fixed range."""
+    usable = name in plan.profiles and not plan.profiles[name].observed.flaw
+    return usable and plan.form(name) not in ("float", "dynamic") and OUTSIDE not in plan.graph.readers(name)
+
+
 def add_edges(plan: QuantPlan, nodes: list[Node], edges: dict[str, Edge], leads_on: set[str]) -> None:
     """Go by each rule's `reads`. `leads_on` holds the tensors on which some layer's input depends."""
     graph, layers = plan.graph, {layer.node for layer in plan.layers}
@@ -29,6 +35,5 @@ def add_edges(plan: QuantPlan, nodes: list[Node], edges: dict[str, Edge], leads_
             fused = next((name for name in inputs if name not in edges and graph.only_reader(name)), None)
             inputs = [name for name in inputs if name != fused]
         for name in inputs:
-            usable = name in plan.profiles and not plan.profiles[name].observed.flaw
-            if usable and plan.form(name) not in ("float", "dynamic") and OUTSIDE not in graph.readers(name):
+            if may_round(plan, name):
                 edges[name] = Edge(graph.readers(name), name, True)

@@ -8,7 +8,6 @@ import numpy as np
 
 from calib.exec.graph.nodes import Node
 from calib.quant.graph.layers import Layer
-from calib.quant.graph.model import OUTSIDE
 from calib.quant.passes import branches, costs, dynamic_scaling
 from calib.quant.plan import Edge, QuantPlan
 
@@ -80,8 +79,7 @@ def _edges(plan: QuantPlan) -> dict[str, Edge]:
                 rounds = bool(name in leads_on or asked) and plan.form(integer[node].input) != "dynamic"
             else:
                 rounds = name in edges and all(each in grids for each in node.inputs)
-            usable = name in plan.profiles and not plan.profiles[name].observed.flaw
-            if rounds and usable and OUTSIDE not in graph.readers(name) and plan.form(name) not in ("float", "dynamic"):
+            if rounds and branches.may_round(plan, name):
                 grids[name], edges[name] = name, Edge(graph.readers(name), name, True)
     return edges
 

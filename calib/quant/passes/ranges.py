@@ -53,9 +53,7 @@ def _bounds(plan: QuantPlan, name: str) -> Range:
     source = graph.producer(plan.lineage(name)[-1])
     if not source or source.operator not in ("Relu", "Clip"):
         return -math.inf, math.inf
-    low, high = (graph.value(each) for each in [*source.inputs, "", ""][1:3])
-    least = 0.0 if source.operator == "Relu" else -math.inf if low is None else low.item()
-    return least, math.inf if high is None else high.item()
+    return graph.bounds(source)
 
 
 def _row_axes(plan: QuantPlan, name: str) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from calib.core.histogram import Floats
 from calib.exec.graph.nodes import Node
 from calib.quant.graph.constant import channel_vector
-from calib.quant.graph.model import OUTSIDE, ModelGraph, operation, set_attributes
+from calib.quant.graph.model import OUTSIDE, ModelGraph, operation, replace_attributes
 from calib.quant.graph.observed import Observed
 from calib.quant.graph.proto import Shapes
 from calib.quant.sensitivity import curves
@@ -52,7 +52,7 @@ def drop_nan_checks(graph: ModelGraph, observed: Mapping[str, Observed]) -> None
 
 def _become(graph: ModelGraph, node: Node, operator: str, inputs: list[str], **attributes: Any) -> None:
     node.operator = operator
-    set_attributes(node, **(dict.fromkeys(each.name for each in node.proto.attribute) | attributes))
+    replace_attributes(node, **attributes)
     graph.set_inputs(node, inputs)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from calib.exec.graph.nodes import Node
-from calib.quant.graph.model import ModelGraph, set_attributes
+from calib.quant.graph.model import ModelGraph, replace_attributes, set_attributes
 
 _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Elu": ("alpha",), "Selu": ("alpha", "gamma")}
 _PARAMETERS |= {"ThresholdedRelu": ("alpha",)} | dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign"), ())
@@ -52,5 +52,5 @@ def _matmul(graph: ModelGraph, node: Node) -> None:
     weight = weight.scaled(np.array(node.attribute("alpha", 1.0), weight.dtype))
     weight = weight.transposed((1, 0)) if node.attribute("transB") else weight
     node.operator = "MatMul"
-    set_attributes(node, **dict.fromkeys(attribute.name for attribute in node.proto.attribute))
+    replace_attributes(node)
     graph.set_input(node, 1, graph.add_constant(node.inputs[1], weight))

@@ -11,7 +11,7 @@ import numpy as np
 
 from calib.core.errors import CalibError
 from calib.exec.graph.nodes import Node
-from calib.quant.graph.model import ModelGraph, label, set_attributes
+from calib.quant.graph.model import ModelGraph, label, replace_attributes, set_attributes
 from calib.quant.graph.proto import Shapes
 
 Rewrite = Callable[[ModelGraph, Node, Shapes], None]
@@ -167,7 +167,7 @@ def _crop(graph: ModelGraph, node: Node, shapes: Shapes) -> None:
 
 def _spell(graph: ModelGraph, node: Node, *steps: tuple[Any, ...], dtype: type = np.float32) -> None:
     """Replace an operation by a chain of others. Each step is an operator, and the values of its constant inputs."""
-    set_attributes(node, **dict.fromkeys(attribute.name for attribute in node.proto.attribute))
+    replace_attributes(node)
     for position, (operator, *values) in enumerate(steps):
         constants = [graph.add_constant(operator.lower(), np.array(each, dtype)) for each in values]
         if position:

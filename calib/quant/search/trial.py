@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from calib.comparison.running import open_whole
 from calib.comparison.scorecard import Judge, Scorecard
 from calib.core.dataset import weight
 from calib.core.errors import CalibError
@@ -87,7 +88,7 @@ class Trial:
     @cached_property
     def _references(self) -> list[Outputs]:
         bench, model = self.bench, self.bench.index.model
-        session = WholeModel(model.proto, bench.runtime, folder=model.folder, name=str(model.path))
+        session = open_whole(bench.index, bench.runtime)
         references, size = [], 0
         for outputs in self._run(session, {each.name for each in model.proto.graph.input}):
             references.append(outputs)

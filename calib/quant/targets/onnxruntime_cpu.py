@@ -132,8 +132,7 @@ def spell_out_signed_pairs(graph: ModelGraph, shapes: Shapes) -> None:
 
     def add_pair(name: str, like: Node, readers: list[Node]) -> None:
         home = graph.home(like)
-        integers = graph.compute("QuantizeLinear", [name, *like.inputs[1:]], f"{name}_quantized", home)
-        rounded = graph.compute("DequantizeLinear", [integers, *like.inputs[1:]], f"{name}_dequantized", home)
+        rounded = graph.round_trip(name, like.inputs[1:], name, home)
         graph.reroute(name, rounded, [each for each in readers if each is not OUTSIDE and graph.home(each) is home])
 
     movers = [node for node in graph.nodes() if node.operator in _PAIRS_CROSS] if graph.opsets[""] >= 21 else []
