@@ -1,5 +1,6 @@
 """The compiled kernel: the shapes at which its vectors end, and what it relies on in Numba, NumPy and ONNX Runtime."""
 
+import copy
 import importlib.util
 import itertools
 import os
@@ -13,8 +14,10 @@ from cases import build, feeds, rand
 from oracle import assert_channels, bin_counts
 
 import calib
+from calib.exec.plan.layout import Layout, RowLayout, TapView
 from calib.exec.run.segment import Segment
 from calib.exec.stats import compiling, kernel
+from calib.exec.stats.tally import Tally
 
 F = np.float32
 
@@ -31,6 +34,31 @@ def test_runs_and_rows_of_any_length(save, channels):
         for name, arrays in truth.items():
             assert_channels(stats[name], arrays)
             assert dict(zip(*stats[name].histogram, strict=True)) == bin_counts(arrays)
+
+
+@pytest.mark.parametrize("size", [5, 5000])
+def test_a_bin_counts_past_32_bits(size):
+    """Doubling and adding one, 32 times, counts each value 2**32 - 1 times. Once more makes its counter overflow."""
+    values = np.random.default_rng(0).standard_normal(size, F)
+    layout = Layout([RowLayout([TapView(0, -np.inf, np.inf, None)], 0, False)], 1, True)
+    tally, sample = Tally(layout), kernel.SampleTally(np.full((1, 3), np.nan), np.full(1, -1), np.zeros((3, 0)))
+    for _ in range(32):
+        tally.absorb(copy.deepcopy(tally))
+        tally.add(np.zeros(1, np.int64), [values], False, sample)
+    tally.add(np.zeros(1, np.int64), [values], False, sample)
+    tally.absorb(copy.deepcopy(tally))
+    assert dict(zip(*tally.histogram(0), strict=True)) == {bin_: n << 33 for bin_, n in bin_counts(values).items()}
+
+
+@pytest.mark.parametrize("special", [1.0, np.inf, np.nan])
+def test_two_scans_that_share_the_counting_count_each_value_once(save, special):
+    text = "g (float[2,5,331] x) => (float[] a, float[] b) { a = Conv(x, k) relu = Relu(x) b = Conv(relu, k) }"
+    xs = rand(2, 5, 331, n=2)
+    xs[1][1, 2, 77] = special
+    stats = calib.record(save(build(text, k=np.ones((1, 5, 1), F))), feeds(xs))
+    for name, arrays in {"x": xs, "relu": [np.maximum(x, 0) for x in xs]}.items():
+        assert_channels(stats[name], arrays)
+        assert dict(zip(*stats[name].histogram, strict=True)) == bin_counts(arrays)
 
 
 def imported(source):

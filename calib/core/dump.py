@@ -102,7 +102,7 @@ class Tensor:
     @property
     def channel_axis(self) -> int | None:
         """The axis along which the nearest weighted layer has its channels. It may be negative."""
-        return None if self._channels(0) is None else self.info.channel_axis
+        return self.info.channel_axis if self.dump.totals.channel_total(self.row) else None
 
     @property
     def channel_min(self) -> Floats | None:
@@ -156,7 +156,7 @@ class Tensor:
 
     def _moments(self) -> Floats | None:
         held = self.dump.totals.moments
-        return None if held is None or self._channels(0) is None else held[self.row]
+        return None if held is None or not self.dump.totals.channel_total(self.row) else held[self.row]
 
     def _moment(self, column: int) -> Floats | None:
         held = self._moments()

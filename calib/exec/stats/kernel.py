@@ -17,8 +17,8 @@ from calib.core.histogram import Floats
 from calib.exec.plan.layout import AXIS, CHANNELS, LAST_AXIS, MASKED, ROW, SLOT, KernelTables
 from calib.exec.stats import pages, scanning
 from calib.exec.stats.compiling import compiled, inlined
-from calib.exec.stats.pages import LANES, PAGE, PAGES, PagePool
-from calib.exec.stats.scanning import ScanSums, clamp
+from calib.exec.stats.pages import MOST_PAGES, PagePool
+from calib.exec.stats.scanning import FIRST_HALF, SECOND_HALF, ScanSums, clamp
 from calib.exec.stats.vectors import Pointer, pointer
 
 DIRECT_LIMIT = 1 << 10
@@ -194,8 +194,51 @@ def _add_views(
 
 
 @inlined
+def _add_scans(
+    fields: Pointer,
+    size: int,
+    wide: bool,
+    tap: int,
+    lanes: Pointer,
+    in_lanes: bool,
+    tables: KernelTables,
+    sample: SampleTally,
+    tally: RunningTally,
+    sums: ScanSums,
+) -> tuple[Any, Any]:
+    """Add an array to its channels' extremes and moments, count it if `in_lanes`, and give its extreme keys."""
+    data, first, last = fields[_DATA], tables.first_scan[tap], tables.first_scan[tap + 1] - 1
+    # The first scan is unclamped. It gives the extremes of the whole, and counts the histogram. The last helps with
+    # that if it takes the same path through the array, as that of a Relu does.
+    helped = in_lanes and first < last and tables.scans[first, AXIS] == tables.scans[last, AXIS]
+    helped = helped and tables.scans[first, CHANNELS] == tables.scans[last, CHANNELS]
+    finite, least, greatest, in_sums = False, i32(0), i32(0), (0, 0, 0.0, 0.0)
+    for scan in range(first, last + 1):
+        channels, slot = tables.scans[scan, CHANNELS], tables.scans[scan, SLOT]
+        low, high = tables.scan_bounds[scan, 0], tables.scan_bounds[scan, 1]
+        run = _run_length(fields, size, tables.scans[scan, AXIS], channels) if channels else 0
+        counting = FIRST_HALF * (in_lanes and scan == first)
+        counting |= SECOND_HALF * (in_lanes and scan == (last if helped else first))
+        # Two scans may name one axis in different ways.
+        if counting or (scan == first and not wide) or (finite and run and in_sums != (channels, run, low, high)):
+            scanning.scan(data, size, channels if run else 1, run, low, high, lanes, counting, sums)
+            in_sums = channels, run, low, high
+            if scan == first:
+                finite, least, greatest = _span_of_sums(sums, channels if run else 1)
+        if run and finite:
+            scanning.add_sums(sums, channels, size / channels, tally.channel_extremes, sample.moments, slot)
+        elif run:
+            for i in range(size):
+                value = clamp(_element(data, wide, i), low, high)
+                if value - value == 0:
+                    scanning.widen_slot(tally.channel_extremes, slot + i // run % channels, value, value)
+                    scanning.pool_slot(sample.moments, slot + i // run % channels, 1.0, value, 0.0)
+    return (least, greatest) if finite or wide else _span(pointer(data, i32), size)
+
+
+@inlined
 def _add_histogram(
-    data: int, size: int, wide: bool, span: Any, tap: int, lanes: Pointer, in_lanes: bool, pool: PagePool
+    data: int, size: int, wide: bool, span: Any, tap: int, lanes: NDArray[np.uint32], in_lanes: bool, pool: PagePool
 ) -> None:
     """Count an array in a tap's pages. Inf keeps its own bins, since a clamped view of it is finite."""
     least, greatest = span
@@ -207,7 +250,7 @@ def _add_histogram(
         for i in range(size):
             pages.count_one(pool, tap, pointer(data, np.uint16)[2 * i + 1])
     else:
-        for i in range(PAGES * PAGE * LANES if in_lanes else 0):
+        for i in range(len(lanes) if in_lanes else 0):
             lanes[i] = 0
         for i in range(size):
             value = _element(data, wide, i)
@@ -240,7 +283,7 @@ def reduce(
     binned, lanes, sums = len(pool.table) > 0, pointer(scratch[0].ctypes.data, np.uint32), scratch[1]
     objects = pointer(pointer(arrays, np.int64)[_ITEMS], np.int64)
     for position in range(start, len(taps)):
-        if binned and pool.owners[0] + PAGES >= len(pool.owners):
+        if binned and pool.owners[0] + MOST_PAGES >= len(pool.owners):
             return position
         if objects[position] == identities[1]:
             continue
@@ -253,29 +296,9 @@ def reduce(
         if size == 0:
             continue
 
-        in_lanes, finite, least, greatest = binned and not wide and size >= DIRECT_LIMIT, False, i32(0), i32(0)
-        for scan in range(tables.first_scan[tap], tables.first_scan[tap + 1]):
-            channels, slot = tables.scans[scan, CHANNELS], tables.scans[scan, SLOT]
-            low, high = tables.scan_bounds[scan, 0], tables.scan_bounds[scan, 1]
-            run = _run_length(fields, size, tables.scans[scan, AXIS], channels) if channels else 0
-            # A tap's first scan is unclamped. It also counts the histogram, and gives the extremes of the whole.
-            leading = scan == tables.first_scan[tap]
-            if (leading and not wide) or (finite and run):
-                scanned = channels if run else 1
-                scanning.scan(data, size, scanned, run, low, high, lanes, leading and in_lanes, sums)
-                if leading:
-                    finite, least, greatest = _span_of_sums(sums, scanned)
-            if run and finite:
-                scanning.add_sums(sums, channels, size / channels, tally.channel_extremes, sample.moments, slot)
-            elif run:
-                for i in range(size):
-                    value = clamp(_element(data, wide, i), low, high)
-                    if value - value == 0:
-                        scanning.widen_slot(tally.channel_extremes, slot + i // run % channels, value, value)
-                        scanning.pool_slot(sample.moments, slot + i // run % channels, 1.0, value, 0.0)
-
-        span = (least, greatest) if finite or wide else _span(pointer(data, i32), size)
+        in_lanes = binned and not wide and DIRECT_LIMIT <= size < 1 << 32
+        span = _add_scans(fields, size, wide, tap, lanes, in_lanes, tables, sample, tally, sums)
         _add_views(data, size, wide, span, tap, tables, sample, tally)
         if binned:
-            _add_histogram(data, size, wide, span, tap, lanes, in_lanes, pool)
+            _add_histogram(data, size, wide, span, tap, scratch[0], in_lanes, pool)
     return len(taps)

@@ -10,69 +10,101 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calib.exec.stats.compiling import compiled, inlined
-from calib.exec.stats.vectors import Pointer
+from calib.exec.stats.vectors import Pointer, pointer
 
 PAGE, PAGES = 128, 512
 """Bins in a page, and pages in a histogram."""
+MOST_PAGES = 2 * PAGES
+"""That one histogram can take from a pool, with its carries."""
 LANES = 4
 """Neighbouring elements count in separate lanes: adding to one counter again and again stalls the processor."""
+LANE = PAGES * PAGE + 272
+"""The counters from one lane to the next. A power of two would put the same bin of every lane into one cache set."""
 _SIGN, _INF = 0x8000, 0x7F80
-u64 = np.uint64  # An unsigned index spares Numba's check for a negative one.
+u32, u64 = np.uint32, np.uint64  # An unsigned index spares Numba's check for a negative one.
 
 
 class PagePool(NamedTuple):
-    """The histograms of all taps. Page 0 is never used."""
+    """The histograms of all taps. Page 0 is never used.
+
+    Counters have 32 bits, which halves the memory that each sample touches. A page in which one overflows gets a second
+    page, of *carries*, with the upper 32 bits.
+    """
 
     table: NDArray[np.uint32]
-    """At `tap * PAGES + sign and exponent`, the number of that page; 0 if there is none yet."""
+    """At `tap * PAGES + sign and exponent`, the number of that page; 0 if there is none yet. The second half is for
+    the carries."""
     owners: NDArray[np.int64]
     """For each page, its entry in `table`. `owners[0]` counts the pages in use."""
-    counts: NDArray[np.uint64]
+    counts: NDArray[np.uint32]
+    """A page is cleared when it is taken, so that the others take no memory."""
 
 
 @inlined
-def _start(pool: PagePool, entry: Any) -> Any:
-    """Where `pool.counts` holds the page of an entry of the table."""
-    page = pool.table[entry]
-    if page == 0:
+def _page(pool: PagePool, entry: Any) -> Pointer:
+    """The counters of an entry of the table."""
+    if pool.table[entry] == 0:
         pool.owners[0] += 1
-        page = pool.table[entry] = np.uint32(pool.owners[0])
-        pool.owners[page] = entry
-    return u64(page) * u64(PAGE)
+        pool.table[entry], pool.owners[pool.owners[0]] = u32(pool.owners[0]), entry
+        for i in range(PAGE):
+            pool.counts[u64(pool.owners[0] * PAGE + i)] = 0
+    return pointer(pool.counts.ctypes.data + pool.table[entry] * u64(PAGE * pool.counts.itemsize), u32)
+
+
+@inlined
+def _carries(pool: PagePool, entry: Any) -> Any:
+    return u64(entry) + u64(len(pool.table) // 2)
+
+
+@inlined
+def _move_page(source: Pointer, pool: PagePool, entry: Any) -> None:
+    """Add a page of counters to an entry's, and leave zeros."""
+    target, overflows = _page(pool, entry), u32(0)
+    for i in range(PAGE):
+        total = u32(target[i] + source[i])
+        target[i], overflows = total, u32(overflows | u32(total < source[i]))
+    if overflows:
+        carries = _page(pool, _carries(pool, entry))
+        for i in range(PAGE):
+            carries[i] += u32(target[i] < source[i])
+    for i in range(PAGE):
+        source[i] = 0
 
 
 @inlined
 def count_one(pool: PagePool, tap: Any, bin_: Any) -> None:
     """Count an element straight into a tap's pages."""
-    pool.counts[_start(pool, u64(tap * PAGES + bin_ // PAGE)) + u64(bin_ % PAGE)] += u64(1)
+    entry, at = u64(tap * PAGES + bin_ // PAGE), u64(bin_ % PAGE)
+    counters = _page(pool, entry)
+    counters[at] += u32(1)
+    if counters[at] == 0:
+        _page(pool, _carries(pool, entry))[at] += u32(1)
 
 
 @inlined
 def count_in_lanes(lanes: Pointer, halves: Pointer, start: int, count: int) -> None:
     """Count some float32 from `start` on. `halves` reads them as pairs of uint16, of which the second is the bin."""
     for i in range(count):
-        lanes[u64(halves[2 * (start + i) + 1]) * u64(LANES) + u64(i & (LANES - 1))] += np.uint32(1)
+        lanes[u64(halves[2 * (start + i) + 1]) + u64((i & (LANES - 1)) * LANE)] += u32(1)
 
 
 @inlined
-def drain(lanes: Pointer, waiting: int, exponent: int, pool: PagePool, tap: Any) -> None:
+def drain(lanes: NDArray[np.uint32], waiting: int, exponent: int, pool: PagePool, tap: Any) -> None:
     """Move the `waiting` elements in the lanes to a tap's pages. None has an exponent above `exponent`."""
     # Zero's pages first, then downwards from the largest value, until every element is found.
     visit = 0
     while waiting:
         page = (0 if visit < 2 else exponent + 1 - visit // 2) + visit % 2 * (PAGES // 2)
         visit += 1
-        start, found = page * PAGE * LANES, u64(0)
-        for i in range(PAGE * LANES):
-            found += u64(lanes[start + i])
+        counters, found = pointer(lanes.ctypes.data + u64(page * PAGE * lanes.itemsize), u32), u32(0)
+        for i in range(PAGE):
+            for lane in range(1, LANES):
+                counters[i] += counters[lane * LANE + i]
+                counters[lane * LANE + i] = 0
+            found = u32(found + counters[i])
         if found:
             waiting -= int(np.int64(found))
-            target = _start(pool, u64(tap * PAGES + page))
-            for i in range(PAGE):
-                at = start + i * LANES
-                pool.counts[target + u64(i)] += u64(lanes[at]) + lanes[at + 1] + lanes[at + 2] + lanes[at + 3]
-            for i in range(PAGE * LANES):
-                lanes[start + i] = 0
+            _move_page(counters, pool, u64(tap * PAGES + page))
 
 
 @compiled
@@ -85,9 +117,11 @@ def read(
     """
     used = 0
     for first in range(0, PAGES * PAGE, PAGE):
-        page = pool.table[tap * PAGES + _bin(first) // PAGE]
+        entry = tap * PAGES + _bin(first) // PAGE
+        page, carries = pool.table[entry], pool.table[_carries(pool, entry)]
         for rank in range(first, first + PAGE if page else first):
-            count = pool.counts[page * PAGE + _bin(rank) % PAGE]
+            count = u64(pool.counts[page * PAGE + _bin(rank) % PAGE])
+            count += u64(pool.counts[carries * PAGE + _bin(rank) % PAGE]) << u64(32) if carries else u64(0)
             bin_ = _bin(lowest if rank < lowest else highest if rank > highest else rank)
             bin_ = 0 if bin_ == _SIGN else bin_
             if count and bin_ % _SIGN < _INF:
@@ -108,7 +142,4 @@ def _bin(rank: int) -> int:
 def move(pool: PagePool, into: PagePool) -> None:
     """Add one pool's counts to another, which must have room, and leave zeros."""
     for page in range(1, pool.owners[0] + 1):
-        source, target = u64(page * PAGE), _start(into, u64(pool.owners[page]))
-        for i in range(u64(PAGE)):
-            into.counts[target + i] += pool.counts[source + i]
-            pool.counts[source + i] = 0
+        _move_page(_page(pool, pool.owners[page]), into, u64(pool.owners[page]))

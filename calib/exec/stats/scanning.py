@@ -15,8 +15,10 @@ from calib.exec.stats.compiling import compiled, inlined
 from calib.exec.stats.pages import count_in_lanes
 from calib.exec.stats.vectors import WIDTH, Pointer, Vector, maximum, minimum, pointer, repeated, widened
 
-TILE_ROWS = 8
+TILE_ROWS = 16
 """Where channels are the last axis, sums stay in registers for so many rows."""
+FIRST_HALF, SECOND_HALF = 1, 2
+"""Flags for which elements of each vector a scan counts. Two scans of an array share the counting, to hide behind it."""
 u64 = np.uint64
 _pool = inlined(moments.pool)
 
@@ -58,8 +60,16 @@ def _added(state: Any, values: Vector, origins: Vector, bounds: Any) -> Any:
 
 
 @inlined
+def _count(lanes: Pointer, halves: Pointer, at: int, counting: int) -> None:
+    if counting & FIRST_HALF:
+        count_in_lanes(lanes, halves, at, WIDTH // 2)
+    if counting & SECOND_HALF:
+        count_in_lanes(lanes, halves, at + WIDTH // 2, WIDTH // 2)
+
+
+@inlined
 def _scan_runs(
-    data: int, size: int, channels: int, run: int, bounds: Any, lanes: Pointer, counting: bool, sums: ScanSums
+    data: int, size: int, channels: int, run: int, bounds: Any, lanes: Pointer, counting: int, sums: ScanSums
 ) -> None:
     """Each channel comes in runs of consecutive elements, as in an image with its channels first."""
     singles, halves, zeros = pointer(data, np.float32), pointer(data, np.uint16), repeated(0.0)
@@ -71,13 +81,12 @@ def _scan_runs(
             at = start
             while at < start + whole:
                 state = _added(state, vectors.load(singles, at), origins, bounds)
-                if counting:
-                    count_in_lanes(lanes, halves, at, WIDTH)
+                _count(lanes, halves, at, counting)
                 at += WIDTH
             if whole < run:
                 # Filling the vector with the origin changes neither the extremes nor the sums.
                 state = _added(state, vectors.load_some(singles, at, run - whole, origins), origins, bounds)
-                if counting:
+                if counting & FIRST_HALF:
                     count_in_lanes(lanes, halves, at, run - whole)
             sums.least[channel], sums.greatest[channel] = vectors.min_of(state[0]), vectors.max_of(state[1])
             sums.totals[channel] += vectors.sum_of(state[2])
@@ -85,9 +94,7 @@ def _scan_runs(
 
 
 @inlined
-def _scan_rows(
-    data: int, size: int, channels: int, bounds: Any, lanes: Pointer, counting: bool, sums: ScanSums
-) -> None:
+def _scan_rows(data: int, size: int, channels: int, bounds: Any, lanes: Pointer, counting: int, sums: ScanSums) -> None:
     """Channels are the last axis, so a vector holds neighbouring channels."""
     singles, halves = pointer(data, np.float32), pointer(data, np.uint16)
     least, greatest = pointer(sums.least.ctypes.data, np.float32), pointer(sums.greatest.ctypes.data, np.float32)
@@ -106,11 +113,10 @@ def _scan_rows(
             while at < bottom:
                 if left >= WIDTH:
                     state = _added(state, vectors.load(singles, at), origins, bounds)
-                    if counting:
-                        count_in_lanes(lanes, halves, at, WIDTH)
+                    _count(lanes, halves, at, counting)
                 else:
                     state = _added(state, vectors.load_some(singles, at, left, origins), origins, bounds)
-                    if counting:
+                    if counting & FIRST_HALF:
                         count_in_lanes(lanes, halves, at, left)
                 at += channels
             vectors.store(least, first, state[0])
@@ -128,12 +134,12 @@ def scan(
     low: float,
     high: float,
     lanes: Pointer,
-    counting: bool,
+    counting: int,
     sums: ScanSums,
 ) -> None:
-    """Fill `sums` from the float32 at the address `data`, clamped to [low, high]. If `counting`, count them unclamped.
+    """Fill `sums` from the float32 at the address `data`, clamped to [low, high], and count them unclamped.
 
-    Each channel has `run` consecutive elements at a time.
+    Each channel has `run` consecutive elements at a time. A vector that is not full belongs to `FIRST_HALF`.
     """
     singles = pointer(data, np.float32)
     for channel in range(channels):

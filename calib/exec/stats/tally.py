@@ -15,7 +15,7 @@ from calib.core.histogram import Floats, Histogram
 from calib.exec.plan.layout import Layout, TapView
 from calib.exec.stats import kernel, pages, scanning
 from calib.exec.stats.kernel import RunningTally, SampleTally
-from calib.exec.stats.pages import PAGE, PAGES, PagePool
+from calib.exec.stats.pages import MOST_PAGES, PAGE, PAGES, PagePool
 
 _LARGEST = float(np.finfo(np.float32).max)
 _NO_EXTREMES = np.array([[np.inf], [-np.inf]])
@@ -24,7 +24,7 @@ _IDENTITIES = id(np.ndarray), id(None)
 
 class _ThreadScratch(threading.local):
     def __init__(self) -> None:
-        self.lanes = np.zeros(PAGES * PAGE * pages.LANES, np.uint32)
+        self.lanes = np.zeros(pages.LANES * pages.LANE, np.uint32)
         self.bins, self.counts = np.empty(PAGES * PAGE, np.uint16), np.empty(PAGES * PAGE, np.uint64)
 
 
@@ -40,8 +40,8 @@ class Tally:
         self.counts = np.zeros((len(layout.rows), 3), np.uint64)
         self._extremes = np.repeat(_NO_EXTREMES, layout.slots, axis=1)
         self._running, self._sums = RunningTally(self.counts, self._extremes), scanning.make_sums(layout.widest_scan)
-        table = np.zeros(layout.taps * PAGES * layout.binned, np.uint32)
-        self._pool = PagePool(table, np.zeros(1, np.int64), np.zeros(PAGE, np.uint64))
+        table = np.zeros(layout.taps * MOST_PAGES * layout.binned, np.uint32)
+        self._pool = PagePool(table, np.zeros(1, np.int64), np.zeros(PAGE, np.uint32))
         self._machine_code: Callable[..., int] | None = None
 
     def add(self, taps: NDArray[np.int64], arrays: Sequence[Any], wide: bool, sample: SampleTally) -> None:
@@ -57,7 +57,7 @@ class Tally:
                 return
             if done == kernel.UNREADABLE:
                 raise CalibError("this ONNX Runtime gave a tensor that is not a contiguous NumPy array: upgrade calib")
-            self._reserve(PAGES)
+            self._reserve(MOST_PAGES)
 
     def absorb(self, other: "Tally") -> None:
         """Take over another tally's contents, which leaves it empty and ready for use."""
@@ -67,7 +67,7 @@ class Tally:
         other.counts.fill(0)
         other._extremes[:] = _NO_EXTREMES
         if self.layout.binned:
-            self._reserve(int(other._pool.owners[0]))
+            self._reserve(2 * int(other._pool.owners[0]))  # Each page may need one of carries.
             pages.move(other._pool, self._pool)
 
     @property
@@ -119,8 +119,8 @@ class Tally:
         used = int(old.owners[0]) + 1
         if used + more >= len(old.owners):
             # Pages that are never written take no memory.
-            size = max(2 * (used + more), 64 * self.layout.taps)
-            self._pool = PagePool(old.table, np.zeros(size, np.int64), np.zeros(size * PAGE, np.uint64))
+            size = max(2 * (used + more), 128 * self.layout.taps)
+            self._pool = PagePool(old.table, np.empty(size, np.int64), np.empty(size * PAGE, np.uint32))
             self._pool.owners[:used], self._pool.counts[: used * PAGE] = old.owners[:used], old.counts[: used * PAGE]
 
 
