@@ -53,6 +53,8 @@ class Schedule(NamedTuple):
     """The estimated peak of memory for activations, in bytes."""
     volume: int
     """The estimated bytes of all tapped values."""
+    largest: int
+    """The estimated bytes of the most that one node gives."""
 
 
 class Scheduler:
@@ -119,7 +121,7 @@ class Scheduler:
         sizes = self._nominal_sizes if shapes == self._nominal else self._sizes(shapes)
         weights = cutting.weigh(self._nodes, sizes, self._taps)
         live = {value: sizes.get(value, 0) for value in self.given}
-        steps, footprint = [], 0
+        steps, footprint, largest = [], 0, 0
         spans = self._spans
         if spans and self._light:
             spans = list(cutting.join(self._nodes, spans, weights, self._limit))
@@ -130,12 +132,13 @@ class Scheduler:
                 # A value that is not tapped takes memory too, for as long as its node runs.
                 passing = max(sum(sizes[v] for v in node.outputs if v) for node in self._nodes[start:stop])
                 footprint = max(footprint, sum(live.values()) + max(sum(sizes[v] for v in step.outputs), passing))
+                largest = max(largest, passing)
                 live.update({value: sizes[value] for _, value in step.kept})
                 dead = [value for value in live if self._last_use.get(value, -1) < stop]
                 live = {value: size for value, size in live.items() if self._last_use.get(value, -1) >= stop}
                 steps.append((step, dead))
         # As much again goes to untapped values, and to gaps in ONNX Runtime's arena.
-        return Schedule(steps, 2 * max(footprint, self._reserve), sum(weights))
+        return Schedule(steps, 2 * max(footprint, self._reserve), sum(weights), largest)
 
     def _step(self, start: int, stop: int) -> ScheduledStep | None:
         nodes = self._nodes[start:stop]

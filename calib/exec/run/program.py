@@ -14,8 +14,8 @@ from calib.exec.graph import elements
 from calib.exec.graph.nodes import Graph, Node
 from calib.exec.plan import cutting
 from calib.exec.plan.analysis import Analysis
-from calib.exec.plan.schedule import ScheduledStep, Scheduler, Taps
-from calib.exec.run import control
+from calib.exec.plan.schedule import Schedule, ScheduledStep, Scheduler, Taps
+from calib.exec.run import allocation, control
 from calib.exec.run.providers import CPU
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.segment import Segment
@@ -60,21 +60,21 @@ class Program:
 
     def run(self, values: dict[str, Any], observer: Observer) -> list[Any]:
         """Give the graph's outputs. `values` holds its inputs and captures, and is used up."""
-        steps = self.scheduler.schedule(values).steps
+        schedule = self.scheduler.schedule(values)
         if self._first_run.acquire(blocking=False):
             # The observer may now reduce large constants. Other threads open sessions meanwhile.
             observer.enter(self)
-            self._open(steps)
+            self._open(schedule)
         else:
-            self._open(steps)
+            self._open(schedule)
             observer.enter(self)
         observer.observe(self._input_taps, [values[value] for value in self._tapped_inputs])
         values.update(self._host_constants)
-        for step, dead in steps:
+        for step, dead in schedule.steps:
             if step.controls:
                 results = self._control(step.nodes[0], step.outputs, values, observer)
             else:
-                results = self._segment(step).run(values)
+                results = self._segments[step].run(values)
             observer.observe(step.taps, results)
             for position, value in step.kept:
                 values[value] = results[position]
@@ -88,17 +88,13 @@ class Program:
         for names, arrays in self._compute([value for value in self._taps if value in self.constants]):
             yield self.scheduler.taps(names), arrays
 
-    def _open(self, steps: list[tuple[ScheduledStep, list[str]]]) -> None:
+    def _open(self, schedule: Schedule) -> None:
         """Threads that start together each open the sessions that no other is opening."""
-        for step, _ in steps:
+        for step, _ in schedule.steps:
             if step not in self._segments and not step.controls:
-                self._segment(step).open(wait=False)
-
-    def _segment(self, step: ScheduledStep) -> Segment:
-        if step not in self._segments:
-            segment = Segment(self.analysis, self._runtime, step.nodes, self.constants, step.outputs)
-            self._segments.setdefault(step, segment)  # Another thread may have come first.
-        return self._segments[step]
+                small = schedule.largest <= allocation.SMALL_BYTES
+                segment = Segment(self.analysis, self._runtime, step.nodes, self.constants, step.outputs, small=small)
+                self._segments.setdefault(step, segment).open(wait=False)  # Another thread may have come first.
 
     def _control(self, node: Node, outputs: list[str], values: dict[str, Any], observer: Observer) -> list[Any]:
         def run_body(role: str, inputs: list[Any]) -> list[Any]:

@@ -4,9 +4,8 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import onnxruntime as ort
@@ -14,6 +13,7 @@ from onnx import ModelProto
 
 from calib.core.errors import CalibError
 from calib.exec.graph.load import Model
+from calib.exec.run import allocation
 from calib.exec.run import providers as known_providers
 from calib.exec.run.providers import CPU, QNN, ChosenProvider
 from calib.exec.run.providers import Provider as Provider
@@ -70,13 +70,12 @@ class Runtime:
             raise CalibError(f"{missing[0]} is installed but did not start; check its drivers and libraries")
         return session
 
-    def open(self, model: Model, proto: ModelProto, optimize: bool = True) -> ort.InferenceSession:
-        """Open `proto`, one of the many parts in which `model` is recorded."""
+    def open(self, model: Model, proto: ModelProto, optimize: bool = True, small: bool = False) -> ort.InferenceSession:
+        """Open `proto`, one of the many parts in which `model` is recorded. `small` says so of all its tensors."""
         model.check_unchanged()
-        _share_arena()
         options = self.options(model.folder, optimize)
         options.enable_mem_pattern = False
-        options.add_session_config_entry("session.use_env_allocators", "1")
+        allocation.configure(options, small and self.provider_names == [CPU])
         # By default, a MatMul that is fused with its weight's DequantizeLinear rounds its other input to 8 bits.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         try:
@@ -85,7 +84,7 @@ class Runtime:
             if not optimize:
                 raise
             # Some fusions break a graph in which a tensor that they remove is also an output.
-            return self.open(model, proto, optimize=False)
+            return self.open(model, proto, optimize=False, small=small)
 
 
 def configure(providers: Sequence[Provider] | str | None, custom_ops: Sequence[Path]) -> Runtime:
@@ -109,11 +108,3 @@ def _stdout_to_stderr() -> Iterator[None]:
         finally:
             os.dup2(saved, 1)
             os.close(saved)
-
-
-@cache
-def _share_arena() -> None:
-    """Let all segments reuse the same memory. With an arena each, they would together hold every activation."""
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    with suppress(RuntimeError):  # The program has registered its own.
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg(0, -1, -1, -1))

@@ -26,8 +26,10 @@ class Segment:
         constants: Collection[str],
         outputs: list[str],
         optimize: bool = True,
+        small: bool = False,
     ) -> None:
-        self.analysis, self.runtime, self.outputs, self.optimize = analysis, runtime, outputs, optimize
+        self.analysis, self.runtime, self.outputs = analysis, runtime, outputs
+        self._start = partial(runtime.open, analysis.index.model, optimize=optimize, small=small)
         self.nodes, self.inputs = self._needed(set(nodes), constants)
         self._session: Any = None
         self._lock = threading.Lock()
@@ -37,8 +39,7 @@ class Segment:
         if self._session is None and self._lock.acquire(wait):
             try:
                 if self._session is None:
-                    start = partial(self.runtime.open, self.analysis.index.model, optimize=self.optimize)
-                    proto = self._write()
+                    proto, start = self._write(), self._start
                     self._session = SessionPerShape(proto, start) if self.runtime.fixed_shapes else start(proto)
             finally:
                 self._lock.release()
