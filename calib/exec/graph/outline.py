@@ -4,7 +4,7 @@ Parsing a weight, writing it into a segment and parsing it again in ONNX Runtime
 model that takes longer than running a hundred samples.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
@@ -22,6 +22,28 @@ def outline(content: memoryview) -> bytes:
         return b"".join(_rewrite(content, 0, len(content), _PATH))
     except IndexError as error:
         raise DecodeError("it ends within a field") from error
+
+
+def fill_in(
+    model: ModelProto, weights: Sequence[tuple[TensorProto, int, Callable[[], memoryview]]]
+) -> Iterator[bytes | memoryview]:
+    """The pieces of a serialized model that has more initializers: the reverse of `outline`.
+
+    Each of `weights` is a tensor with no data, its size in bytes, and what gives the data. `model` loses its graph.
+    """
+    graph_tag, initializer_tag, data_tag = (_varint(number << 3 | 2) for number in _PATH)
+    heads = []
+    for tensor, size, _ in weights:
+        head = tensor.SerializeToString() + data_tag + _varint(size)
+        heads.append(initializer_tag + _varint(len(head) + size) + head)
+    graph = model.graph.SerializeToString()
+    model.ClearField("graph")
+    yield graph_tag + _varint(len(graph) + sum(map(len, heads)) + sum(size for _, size, _ in weights)) + graph
+    for head, (_, _, load) in zip(heads, weights, strict=True):
+        yield head
+        yield load()
+    # The operator sets come last, as usual, so a file that was cut off lacks them.
+    yield model.SerializeToString()
 
 
 def _rewrite(content: memoryview, position: int, stop: int, path: tuple[int, ...]) -> Iterator[bytes]:

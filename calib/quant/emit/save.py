@@ -1,17 +1,21 @@
 """Write a graph as an ONNX file."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 
+from calib.exec.graph.outline import fill_in
 from calib.quant.graph import proto
+from calib.quant.graph.constant import Constant
 from calib.quant.graph.model import ModelGraph
 
 MOST_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF - (64 << 20)
 """Beyond this, the weights go to a file of their own, one at a time."""
 MOST_INLINE_BLOCK_BYTES = 256 << 20
-"""Likewise for 4-bit models. To write or load weights inside the model's file takes three times their size."""
+"""Likewise for 4-bit models. To load weights inside the model's file takes three times their size."""
 _ALIGNMENT = 1 << 16
 """At which every system can map a weight straight from its file."""
 
@@ -34,10 +38,21 @@ def save(graph: ModelGraph, path: Path, metadata: Mapping[str, str], blocks: boo
                 extent = {"location": files[1].name, "offset": stream.tell(), "length": large[tensor.name].nbytes}
                 for key, value in extent.items():
                     tensor.external_data.add(key=key, value=str(value))
-                stream.write(large[tensor.name].load().tobytes())
-    else:
-        for tensor in tensors:
-            tensor.ClearField("data_location")
-            tensor.raw_data = large[tensor.name].load().tobytes()
-    path.write_bytes(model.SerializeToString())
+                stream.write(_content(large[tensor.name]))
+        path.write_bytes(model.SerializeToString())
+        return files
+    # To put the weights into the model and then serialize it would hold them three times.
+    small = [tensor for tensor in model.graph.initializer if tensor.name not in large]
+    del model.graph.initializer[:]
+    model.graph.initializer.extend(small)
+    for tensor in tensors:
+        tensor.ClearField("data_location")
+    with path.open("wb") as stream:
+        stream.writelines(
+            fill_in(model, [(t, large[t.name].nbytes, partial(_content, large[t.name])) for t in tensors])
+        )
     return files
+
+
+def _content(constant: Constant) -> memoryview:
+    return np.ascontiguousarray(constant.load()).data
