@@ -18,9 +18,11 @@ from calib.core.wiring import Wiring
 from calib.exec.graph import signature
 from calib.exec.graph.nodes import Index
 from calib.exec.match import matching
+from calib.exec.run.execution_plan import forget
 from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.state import State
+from calib.exec.run.threads import blas_threads
 from calib.exec.stats import workers as threads
 from calib.quant.config import Config
 from calib.quant.job import Evidence, Job
@@ -85,6 +87,7 @@ class OpenedModel:
             self.dataset = self._open_data(data if stats else request.source)
         self.inputs = [*self.executor.files, *(self.dataset.files if self.dataset else ())]
 
+    @blas_threads(1)
     def quantize(self, out: Path) -> Quantization:
         """Record the data unless there is a dump, and write the model. This can be done once."""
         request, options, evidence = self.request, self.executor.plan.options, self._evidence()
@@ -99,6 +102,7 @@ class OpenedModel:
             dump = self._record(evidence.split)
             recorded = {name: [Tensor(dump, row) for row in rows] for name, rows in dump.catalog.rows_by_name.items()}
         del self.executor
+        forget([self.index.model])
         if evidence and evidence.search and not evidence.split.held:
             name = evidence.split.dataset.info.name
             raise CalibError(f"a search needs at least 2 samples, one to confirm its result; {name} has fewer")

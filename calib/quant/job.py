@@ -42,9 +42,8 @@ _ALARMING = 0.3
 _MOST_OPTIMIZED_BYTES, _MOST_OPTIMIZED_LAYERS = 64 << 20, 1000
 """Past these, a model is checked without ONNX Runtime's optimizer, which would hold its weights as floats twice, or
 take time that grows with the square of its layers."""
-_MOST_KEPT_BYTES, _MOST_OVERLAPPED_BYTES = 16 << 20, 128 << 20
-"""Weights up to the first total are read once, and not for each pass. So are those up to the second if the float model
-is to be run, which takes more memory than they do."""
+_MOST_OVERLAPPED_BYTES = 128 << 20
+"""Up to this size, the float model's session opens while the plan is made, and stays open."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +79,8 @@ class Job:
         watch(Status("Planning", 0, None))
         specs, all_integer = signature.inputs(index), config.target.all_integer
         sizes = fixed_shapes.settled(specs, config.shapes, dump.shapes, config.target.title * all_integer, state.fixed)
-        keep = index.weight_bytes <= (_MOST_OVERLAPPED_BYTES if measuring else _MOST_KEPT_BYTES)
         self.prepared = prepare(
-            index, recorded, state, config.opset, not config.block_size, sizes=sizes, all_integer=all_integer, keep=keep
+            index, recorded, state, config.opset, not config.block_size, sizes=sizes, all_integer=all_integer
         )
         self.ports: dict[str, dict[str, Any]] = {}
         """The encodings of the inputs and outputs that are integers."""
@@ -92,7 +90,9 @@ class Job:
         # Planning keeps one processor busy, so ONNX Runtime's work goes beside it unless that takes much memory.
         overlap = index.weight_bytes <= _MOST_OVERLAPPED_BYTES and runtime.provider_names == [CPU]
         with ThreadPoolExecutor(1, "calib") as pool:
-            own = replace(self.prepared, graph=self.prepared.graph.copy()[0])
+            # Planning sorts the graph as it reads it, so the other thread gets a copy.
+            upgraded = self.prepared.before_upgrade is not None
+            own = replace(self.prepared, graph=self.prepared.graph.copy()[0]) if upgraded else self.prepared
             checked = pool.submit(check_upgrade, own, (feed | known for feed in feeds), runtime)
             opened = pool.submit(open_whole, index, runtime) if overlap and measuring else None
             if not overlap:
@@ -143,9 +143,8 @@ class Job:
         self, path: Path, evidence: Evidence, notes: list[str]
     ) -> tuple[list[Path], Measurement, Outcome | None]:
         split, goal = evidence.split, evidence.goal
-        bench = Bench(
-            self.index, self.state, self.runtime, self.judge, split.dataset.classes, evidence.metric, split.memory
-        )
+        classes, opened = split.dataset.classes, self._float_session
+        bench = Bench(self.index, self.state, self.runtime, self.judge, classes, evidence.metric, split.memory, opened)
         held, outcome = split.held or split.tuning, None
         untouched = split.holds_new_samples(self.dump)
         if evidence.search:

@@ -138,3 +138,11 @@ def prepare(models: Sequence[Model], options: PlanOptions) -> ExecutionPlan:
             _cache[key] = ExecutionPlan(models, options)
         _cache.move_to_end(key)
         return _cache[key]
+
+
+def forget(models: Sequence[Model]) -> None:
+    """Drop these models' plans from the cache, so that the memory of their sessions can serve other work."""
+    with _cache_lock:
+        for key, plan in list(_cache.items()):
+            if [analysis.index.model.digest for analysis in plan.analyses] == [model.digest for model in models]:
+                del _cache[key]

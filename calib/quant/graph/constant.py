@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,13 +30,12 @@ class Constant:
         return cls(array.shape, array.dtype, lambda: array)
 
     @classmethod
-    def stored(cls, tensor: TensorProto, model: Model, keep: bool = False) -> "Constant":
-        """An initializer of a model's file. With `keep`, it stays in memory once it has been read."""
+    def stored(cls, tensor: TensorProto, model: Model) -> "Constant":
+        """An initializer of a model's file."""
         if tensor.data_location != TensorProto.EXTERNAL:
             return cls.of(numpy_helper.to_array(tensor))
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        read = partial(_read, tensor, model)
-        return cls(tuple(tensor.dims), dtype, cache(read) if keep else read, private=not keep)
+        return cls(tuple(tensor.dims), dtype, partial(_read, tensor, model), private=True)
 
     @property
     def ndim(self) -> int:

@@ -44,9 +44,9 @@ class ModelGraph:
         self.reindex()
 
     @classmethod
-    def of(cls, index: Index, keep: bool = False) -> "ModelGraph":
-        """From a model that was just read. With `keep`, each weight is read once and stays in memory."""
-        constants = {name: Constant.stored(tensor, index.model, keep) for name, tensor in index.weights.items()}
+    def of(cls, index: Index) -> "ModelGraph":
+        """From a model that was just read."""
+        constants = {name: Constant.stored(tensor, index.model) for name, tensor in index.weights.items()}
         return cls(index.model, _copied(index.main, {}), constants, index.opsets)
 
     def copy(self) -> tuple["ModelGraph", dict[Node, Node]]:

@@ -1,12 +1,11 @@
 """Round the weights from the dump alone, and correct the biases while each layer's weights are loaded."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from calib.core.encoding import Array, Block, Encoding
-from calib.exec.run.parallelism import cpus
+from calib.exec.run.threads import side_by_side
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.storage import ArrayStore
@@ -31,11 +30,7 @@ def run(plan: QuantPlan) -> None:
     wanted.sort(key=lambda sharing: -sharing[0].weight.nbytes)
     most = _SIDE_BY_SIDE_BLOCK_BYTES if plan.config.block_size else _SIDE_BY_SIDE_BYTES
     small = [sharing for sharing in wanted if sharing[0].weight.nbytes <= most]
-    pool = ThreadPoolExecutor(min(cpus(), _MOST_THREADS), "calib")
-    try:
-        list(pool.map(lambda sharing: _round(plan, sharing, store), small))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    side_by_side(lambda sharing: _round(plan, sharing, store), small, _MOST_THREADS)
     for sharing in wanted:
         if not plan.layers[sharing[0]].weights:
             _round(plan, sharing, store)

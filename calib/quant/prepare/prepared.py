@@ -46,18 +46,17 @@ def prepare(
     *,
     sizes: Sizes | None = None,
     all_integer: bool = False,
-    keep: bool = False,
 ) -> Prepared:
     """Fold, fuse, and raise the opset to at least `opset`. `recorded` has the dump's tensors by the file's names.
 
     `widen` makes a float16 model compute in float32. The inputs get the shapes in `sizes`. With `all_integer`,
-    spelled-out functions become single operations too. With `keep`, weights stay in memory once they are read.
+    spelled-out functions become single operations too.
     """
     fixed = {name: value for name, value in state.fixed.items() if name not in state.carry.values()}
     # A recording notes the shapes of the inputs that its samples gave.
     given = next((tensors[0].dump.shapes for tensors in recorded.values()), {})
     supplied = (given.keys() - fixed.keys()) | set(state.carry.values())
-    graph, notes = ModelGraph.of(index, keep), []
+    graph, notes = ModelGraph.of(index), []
     for name in filter(fixed.__contains__, graph.main.inputs) if all_integer else ():
         # An NPU could not run the guard that refuses other values.
         graph.constants[name] = Constant.of(np.asarray(fixed[name]))

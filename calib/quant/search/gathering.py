@@ -1,15 +1,18 @@
 """Run the float model, and hand each layer's inputs to its `Hessian`, a few layers at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from calib.core.dataset import Feed
 from calib.core.encoding import Array
 from calib.core.keys import Key
 from calib.core.wiring import Wiring
 from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.runtime import Runtime
+from calib.exec.run.threads import side_by_side
 from calib.quant.graph.constant import along
 from calib.quant.graph.layers import Layer
 from calib.quant.plan import QuantPlan
@@ -23,9 +26,9 @@ Groups = list[list[Layer]]
 
 
 def gather(
-    plan: QuantPlan, groups: Groups, bench: Bench, samples: Sequence[KeptSample]
-) -> Iterator[tuple[list[Layer], list[Hessian]]]:
-    """Each group with its layers' sums.
+    plan: QuantPlan, groups: Groups, bench: Bench, samples: Sequence[KeptSample], advance: Callable[[float], None]
+) -> Iterator[list[tuple[list[Layer], list[Hessian]]]]:
+    """Batches of groups, each group with its layers' sums. `advance` gets the share that is done.
 
     Most models run just once, in stages. One that carries state or has layers in a body runs whole for each batch.
     """
@@ -39,15 +42,31 @@ def gather(
     for stage, batch in enumerate(batches):
         views = {_view(plan, layer): layer for group in batch for layer in group}
         sums = {view: Hessian(plan, layer, len(samples)) for view, layer in views.items()}
+        advance(stage / len(batches))
         if runner:
-            for values in runner.run(stage):
-                for view, layer in views.items():
-                    sums[view].add(values[layer.input])
+            # Those that run side by side are held until the next ones have run.
+            size = 2 * sum(_input_bytes(plan, layer) for layer in views.values())
+            together, done = max(min(bench.runtime.threads, int(bench.memory // 8 // size)), 1), 0
+            readers = [(layer.input, sums[view]) for view, layer in views.items()]
+            for values in runner.run(stage, together):
+                side_by_side(partial(_add, values), readers, bench.runtime.threads)
+                advance((stage + (done := done + len(values)) / len(samples)) / len(batches))
+            del readers, values
         else:
             _run_whole(plan, {layer: sums[view] for view, layer in views.items()}, bench, samples)
-        for group in batch:
-            yield group, [sums[_view(plan, layer)] for layer in group]
+        side_by_side(Hessian.flush, list(sums.values()), bench.runtime.threads)
+        yield [(group, [sums[_view(plan, layer)] for layer in group]) for group in batch]
         sums.clear()
+
+
+def _add(samples: list[Feed], reader: tuple[str, Hessian]) -> None:
+    name, hessian = reader
+    for values in samples:
+        hessian.add(values[name])
+
+
+def _input_bytes(plan: QuantPlan, layer: Layer) -> float:
+    return 4 * plan.profiles[layer.input].observed.size
 
 
 def _view(plan: QuantPlan, layer: Layer) -> tuple[object, ...]:
@@ -68,7 +87,7 @@ def _batches(plan: QuantPlan, groups: Groups, memory: int, staged: bool) -> list
         for layer in group:
             if (view := _view(plan, layer)) not in views:
                 views.add(view)
-                size += hessians.memory_of(layer) + staged * 4 * plan.profiles[layer.input].observed.size
+                size += hessians.memory_of(layer) + staged * _input_bytes(plan, layer)
     return batches
 
 

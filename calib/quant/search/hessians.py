@@ -48,7 +48,6 @@ class Hessian:
     @property
     def is_finite(self) -> bool:
         """Whether the vectors and their products were."""
-        self._flush()
         return bool(np.isfinite(self._sums).all() and np.isfinite(np.einsum("bii->bi", self._products)).all())
 
     def add(self, values: Array) -> None:
@@ -66,11 +65,10 @@ class Hessian:
             self._origin = rows.mean(0) * layer.has_free_bias
         self._waiting.append(rows - self._origin)
         if sum(map(len, self._waiting)) >= _WAITING:
-            self._flush()
+            self.flush()
 
     def matrix(self) -> Array:
         """(blocks, size, size). A bias will take up the mean error, so with one this is the covariance."""
-        self._flush()
         power = self._products / np.float64(self.count)
         floor = _ROUNDING * np.einsum("bii->bi", power).mean(1, keepdims=True) + 1e-30
         if self._layer.has_free_bias:
@@ -93,7 +91,8 @@ class Hessian:
             diagonal += extra
         return np.asarray(power)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Add the products of the vectors that are waiting. Call it after the last `add`."""
         if self._waiting:
             rows = np.concatenate(self._waiting)
             blocks = rows.reshape(len(rows), self._blocks, -1).transpose(1, 0, 2)

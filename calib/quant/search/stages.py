@@ -1,6 +1,7 @@
 """Run a graph a stage at a time over all the samples, so that only one stage's weights are ever loaded."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ from onnx import TypeProto, helper
 from calib.core.dataset import Feed
 from calib.exec.graph.nodes import Graph, Node
 from calib.exec.run.runtime import Runtime
+from calib.exec.run.threads import side_by_side
 from calib.exec.run.whole import WholeModel
 from calib.quant.graph import proto
 from calib.quant.graph.constant import Constant
@@ -46,22 +48,32 @@ class Stages:
         }
         self._held = [graph.defaults | {name: Constant.of(value) for name, value in feed.items()} for feed in feeds]
 
-    def run(self, stage: int) -> Iterator[Feed]:
-        """The stage's tensors for each sample. Stages must be run in order, and to their end."""
+    def run(self, stage: int, together: int) -> Iterator[list[Feed]]:
+        """The stage's tensors for each sample, of which so many run side by side and come `together`.
+
+        Stages must be run in order, and to their end.
+        """
         nodes, wanted, store = self._nodes[stage], self._wanted[stage], ArrayStore(self._memory)
         made = [name for node in nodes for name in node.outputs if name]
         inputs = list(dict.fromkeys(name for name in _reads(nodes) if name in self._held[0]))
         handed_on = [name for name in made if self._last_use.get(name, 0) > stage]
         outputs = list(dict.fromkeys([*filter(set(made).__contains__, wanted), *handed_on]))
-        model = self._open(nodes, inputs, outputs) if outputs else None
-        for position, held in enumerate(self._held):
+        runtime = replace(self._runtime, threads=max(self._runtime.threads // together, 1))
+        model = self._open(nodes, inputs, outputs, runtime) if outputs else None
+
+        def run_sample(position: int) -> Feed:
+            held = self._held[position]
             values = model.run({name: np.asarray(held[name].load()) for name in inputs}) if model else {}
-            yield {name: values[name] if name in values else held[name].load() for name in wanted}
             kept = {name: each for name, each in held.items() if self._last_use.get(name, 0) > stage}
             # A result may be a view of the session's memory.
             self._held[position] = kept | {name: store.keep(values[name].copy()) for name in handed_on}
+            return {name: values[name] if name in values else held[name].load() for name in wanted}
 
-    def _open(self, nodes: list[Node], inputs: list[str], outputs: list[str]) -> WholeModel:
+        positions = range(len(self._held))
+        for start in positions[::together]:
+            yield side_by_side(run_sample, positions[start : start + together], together)
+
+    def _open(self, nodes: list[Node], inputs: list[str], outputs: list[str], runtime: Runtime) -> WholeModel:
         graph, types = self._graph, []
         for name in inputs:
             shapes = {held[name].shape for held in self._held}
@@ -69,4 +81,4 @@ class Stages:
             types.append(helper.make_tensor_type_proto(code, shapes.pop() if len(shapes) == 1 else None))
         part = Graph(inputs, outputs, nodes, [], types, [TypeProto()] * len(outputs))
         constants = {name: graph.constants[name] for name in _reads(nodes) if name in graph.constants}
-        return proto.open_model(ModelGraph(graph.model, part, constants, graph.opsets), self._runtime)
+        return proto.open_model(ModelGraph(graph.model, part, constants, graph.opsets), runtime)

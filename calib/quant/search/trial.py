@@ -50,6 +50,8 @@ class Bench:
     classes: Classes
     metric: Metric | None
     memory: int
+    opened: WholeModel | None = None
+    """The float model's session, if it is small enough to be kept open."""
 
 
 class Trial:
@@ -88,7 +90,7 @@ class Trial:
     @cached_property
     def _references(self) -> list[Outputs]:
         bench, model = self.bench, self.bench.index.model
-        session = open_whole(bench.index, bench.runtime)
+        session = bench.opened or open_whole(bench.index, bench.runtime)
         references, size = [], 0
         for outputs in self._run(session, {each.name for each in model.proto.graph.input}):
             references.append(outputs)

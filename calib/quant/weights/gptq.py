@@ -10,6 +10,8 @@ from calib.quant.graph.layers import Layer
 
 _BATCH = 32
 """Within so many inputs, errors are passed on one by one. Between batches, a matrix product does it."""
+_PIECE, _LEAST_OUTPUTS, _MOST_OUTPUTS = 1 << 17, 48, 512
+"""Weights are rounded in pieces of about so many, with enough outputs to fill vectors and to make products fast."""
 
 
 class Compensation(NamedTuple):
@@ -33,13 +35,23 @@ class Compensation(NamedTuple):
 
 def integers(layer: Layer, weight: Array, encoding: Encoding, compensation: Compensation) -> Array:
     """The weights on `encoding`'s levels that change the layer's output least."""
-    (parts, size), kernel = compensation.order.shape, layer.kernel(weight)
-    groups, outputs = kernel.shape[:2]
-    matrix = np.ascontiguousarray(kernel.reshape(groups, outputs, -1).swapaxes(1, 2), np.float32).reshape(-1, outputs)
-    # The scales and zero points have a row for each block of `matrix`'s rows, or else for each group.
-    scales, zero_points = (
-        np.ascontiguousarray(layer.kernel(each)[..., 0].swapaxes(1, 2), np.float32).reshape(-1, outputs)
-        for each in _for_each_output(layer, encoding)
+    kernel = layer.kernel(weight)
+    scales, zero_points = (layer.kernel(each)[..., 0] for each in _for_each_output(layer, encoding))
+    result = np.empty_like(kernel, encoding.dtype)
+    # Outputs do not affect each other. A few at a time stay in the cache, and take no copies of a large weight.
+    step = max(_PIECE * kernel.shape[1] // kernel.size, min(compensation.order.shape[1], _MOST_OUTPUTS), _LEAST_OUTPUTS)
+    for some in (np.s_[:, start : start + step] for start in range(0, kernel.shape[1], step)):
+        result[some] = _levels(kernel[some], scales[some], zero_points[some], encoding, compensation)
+    return np.ascontiguousarray(layer.from_kernel(result))
+
+
+def _levels(kernel: Array, scales: Array, zero_points: Array, encoding: Encoding, compensation: Compensation) -> Array:
+    """Of (groups, outputs, inputs, taps). The scales and zero points are (groups, outputs, blocks)."""
+    (parts, size), (groups, outputs) = compensation.order.shape, kernel.shape[:2]
+    # The scales and zero points get a row for each block of `matrix`'s rows, or else for each group.
+    matrix, scales, zero_points = (
+        np.ascontiguousarray(each.reshape(groups, outputs, -1).swapaxes(1, 2), np.float32).reshape(-1, outputs)
+        for each in (kernel, scales, zero_points)
     )
     rows = compensation.order + size * np.arange(parts)[:, None]
     blocks = rows // (encoding.block.size if encoding.block else len(matrix) // groups)
@@ -48,8 +60,7 @@ def integers(layer: Layer, weight: Array, encoding: Encoding, compensation: Comp
     for start in range(0, size, _BATCH):
         owed = compensation.shares[:, start : start + _BATCH, :start] @ errors[:, :start]
         _round_batch(start, owed, compensation.shares, matrix, rows, blocks, scales, zero_points, ends, errors, levels)
-    restored = levels.astype(encoding.dtype).reshape(groups, -1, outputs).swapaxes(1, 2).reshape(kernel.shape)
-    return np.ascontiguousarray(layer.from_kernel(restored))
+    return levels.reshape(groups, -1, outputs).swapaxes(1, 2).reshape(kernel.shape)
 
 
 def _for_each_output(layer: Layer, encoding: Encoding) -> list[Array]:
