@@ -33,7 +33,8 @@ WORK = 3e11
 _LEAST_TRIALS = 32
 _ENOUGH_TRIALS = 64
 """Past this many, further samples are worth more than further trials."""
-_MOST_TRIALS = 400
+_MOST_TRIALS = 96
+"""So the time grows only in step with the layers. On four small networks, 400 trials gave the same top ten."""
 _FLOAT_ROUNDING = 1e-10
 """Noise below this share of the signal is no more than float32's own."""
 
