@@ -1,7 +1,7 @@
-"""Time each reader, labels and the reports on a small input and on one ten times as large.
+"""Time each reader, target, weight format and report on a small input and on one ten times as large.
 
 Each job runs through the command line and through Python. The times are CPU seconds, which other work on the machine
-disturbs little. The exit status is 1 if any job grows clearly faster than its input.
+disturbs little. The exit status is 1 if a job grows clearly faster than its input, or takes more memory for more data.
 """
 
 import argparse
@@ -21,12 +21,16 @@ import onnx
 import pandas
 import soundfile
 import tables
+from isolation import Call, measure
 from onnx import numpy_helper
 
 import calib
+from calib.quant.targets import TARGETS
 
 MOST_GROWTH = 15
 """Ten times the input may take this many times as long. The margin is for sorting, and for noise."""
+MOST_MEMORY_GROWTH = 1.25
+"""Ten times the samples may take this many times the memory. Batches and buffers reach their full size only in time."""
 WIDTH = 16
 WORDS = [f"word{number}" for number in range(50)]
 RANDOM = np.random.default_rng(0)
@@ -42,8 +46,11 @@ class Command(NamedTuple):
     def in_python(self) -> None:
         getattr(calib, self.verb)(*self.arguments, **self.options)
 
+    def as_call(self) -> Call:
+        return self.in_python
+
     def on_command_line(self) -> None:
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.options.items()]
+        flags = [f"--{key.replace('_', '-')}" + f"={v}" * (v is not True) for key, v in self.options.items()]
         program = [sys.executable, "-c", "from calib_cli.main import main; main()"]
         subprocess.run([*program, self.verb, *self.arguments, *flags], check=True, capture_output=True)
 
@@ -120,6 +127,31 @@ def report(verb: str, folder: Path, layers: int, samples: int = 8) -> Command:
     return Command(verb, [model, quantized, data], {"report": page})
 
 
+def quantizing(folder: Path, layers: int, samples: int, rows: int = 32, width: int = 128, **options: Any) -> Command:
+    """From data, a network of blocks `x + Relu(x V) W`, which is wide enough for every target to take its layers."""
+    blocks, shape = layers // 2, f"float[1,{rows},{width}]"
+    block = "h{n} = MatMul(x{n}, v{n}) a{n} = Relu(h{n}) u{n} = MatMul(a{n}, w{n}) x{after} = Add(x{n}, u{n})"
+    nodes = " ".join(block.format(n=n, after=n + 1) for n in range(blocks))
+    gains = {"v": width**-0.5, "w": (width * blocks) ** -0.5 / 4}
+    weights = {
+        f"{name}{n}": RANDOM.standard_normal((width, width), np.float32) * gain
+        for n in range(blocks)
+        for name, gain in gains.items()
+    }
+    model = _model(folder / "model.onnx", f"g ({shape} x0) => ({shape} x{blocks}) {{ {nodes} }}", weights)
+    np.save(folder / "x.npy", RANDOM.standard_normal((samples, rows, width), np.float32))
+    return Command("quantize", [model, folder / "x.npy"], {"out": folder / "quantized.onnx", **options})
+
+
+def _by_layers(folder: Path, layers: int, **options: Any) -> Command:
+    return quantizing(folder, layers, 16, **options)
+
+
+def _by_samples(folder: Path, samples: int, **options: Any) -> Command:
+    """A sample has 256 KB, so to hold them all would show. A search holds as many as its budget allows."""
+    return quantizing(folder, 4, samples, rows=512, memory="128M", **options)
+
+
 JOBS: dict[str, tuple[Callable[[Path, int], Command], int, str]] = {
     "sound": (lambda folder, files: sound(folder, files, 1), 20, "files"),
     "sound-windows": (lambda folder, seconds: sound(folder, 1, seconds, window=1600), 20, "seconds"),
@@ -131,8 +163,16 @@ JOBS: dict[str, tuple[Callable[[Path, int], Command], int, str]] = {
     "dump-report": (partial(report, "report"), 20, "layers"),
     "quantize-report": (partial(report, "quantize"), 20, "layers"),
     "compare-report": (lambda folder, samples: report("compare", folder, 20, samples), 300, "samples"),
-    # The blame runs the model once for each layer until its budget is spent, which it about is at this size.
-    "blame": (partial(report, "compare"), 200, "layers"),
+    # The blame makes a trial for each layer up to about this size, and no more from there on.
+    "blame": (partial(report, "compare"), 100, "layers"),
+    **{target: (partial(_by_layers, target=target), 10, "layers") for target in TARGETS},
+    "search": (partial(_by_layers, search=True), 10, "layers"),
+    "int4": (partial(_by_layers, weights="int4"), 10, "layers"),
+    "int4-gptq": (partial(_by_layers, weights="int4", search=True), 10, "layers"),
+    "quantize-samples": (_by_samples, 200, "samples"),
+    "npu-samples": (partial(_by_samples, target="npu"), 200, "samples"),
+    "search-samples": (partial(_by_samples, search=True), 200, "samples"),
+    "int4-gptq-samples": (partial(_by_samples, weights="int4", search=True), 200, "samples"),
 }
 """By name: what makes the job for an input of some size, the smaller size, and its unit."""
 
@@ -148,10 +188,7 @@ def _cpu_seconds(call: Callable[[], None]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    quick = [name for name in JOBS if name != "blame"]
-    parser.add_argument(
-        "--only", nargs="+", choices=JOBS, default=quick, help="by default all but blame, which is slow"
-    )
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     rows, missed = [], False
     for name in parser.parse_args().only:
         make, size, unit = JOBS[name]
@@ -164,8 +201,13 @@ def main() -> None:
                 too_steep = after > MOST_GROWTH * before
                 cells += [f"{before:.2f}", f"{after:.2f}", f"{after / before:.1f}" + ", missed" * too_steep]
                 missed |= too_steep
+            before, after = (measure(command.as_call).megabytes for command in (small, large))
+            too_steep = unit != "layers" and after > MOST_MEMORY_GROWTH * before
+            cells += [f"{before:.0f}", f"{after:.0f}" + ", missed" * too_steep]
+            missed |= too_steep
         rows.append(cells)
-    header = ["Job", "Command line", "10 times", "Growth", "Python", "10 times", "Growth"]
+        print(*cells, sep=" | ", file=sys.stderr)
+    header = ["Job", "Command line", "10 times", "Growth", "Python", "10 times", "Growth", "Peak MB", "10 times"]
     tables.table(f"CPU seconds. The growth must stay under {MOST_GROWTH}.", header, rows)
     tables.hardware("onnxruntime", "numpy")
     raise SystemExit(int(missed))
