@@ -16,6 +16,7 @@ from calib.core.errors import CalibError
 from calib.exec.graph import indexing, signature
 from calib.exec.graph.load import load
 from calib.exec.graph.nodes import Index
+from calib.exec.plan.cutting import LIGHT_BYTES
 from calib.exec.run.providers import CPU
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.state import State
@@ -143,7 +144,8 @@ class Job:
         self, path: Path, evidence: Evidence, notes: list[str]
     ) -> tuple[list[Path], Measurement, Outcome | None]:
         split, goal = evidence.split, evidence.goal
-        classes, opened = split.dataset.classes, self._float_session
+        # A session that has run holds on to the memory of its activations, and a light model's is quick to open anew.
+        classes, opened = split.dataset.classes, self._float_session if self.index.weight_bytes > LIGHT_BYTES else None
         bench = Bench(self.index, self.state, self.runtime, self.judge, classes, evidence.metric, split.memory, opened)
         held, outcome = split.held or split.tuning, None
         untouched = split.holds_new_samples(self.dump)

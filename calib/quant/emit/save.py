@@ -55,4 +55,6 @@ def save(graph: ModelGraph, path: Path, metadata: Mapping[str, str], blocks: boo
 
 
 def _content(constant: Constant) -> memoryview:
-    return np.ascontiguousarray(constant.load()).data
+    content = np.ascontiguousarray(constant.load()).reshape(-1).view(np.uint8)
+    assert len(content) == constant.nbytes, "the file already states that length"
+    return content.data

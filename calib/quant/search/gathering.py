@@ -43,18 +43,18 @@ def gather(
         views = {_view(plan, layer): layer for group in batch for layer in group}
         sums = {view: Hessian(plan, layer, len(samples)) for view, layer in views.items()}
         advance(stage / len(batches))
+        # Samples that run side by side are held until the next ones have run.
+        size = 2 * sum(_input_bytes(plan, layer) for layer in views.values())
+        together = max(min(bench.runtime.threads, int(bench.memory // 8 // (size or 1))), 1)
         if runner:
-            # Those that run side by side are held until the next ones have run.
-            size = 2 * sum(_input_bytes(plan, layer) for layer in views.values())
-            together, done = max(min(bench.runtime.threads, int(bench.memory // 8 // size)), 1), 0
-            readers = [(layer.input, sums[view]) for view, layer in views.items()]
+            readers, done = [(layer.input, sums[view]) for view, layer in views.items()], 0
             for values in runner.run(stage, together):
-                side_by_side(partial(_add, values), readers, bench.runtime.threads)
+                side_by_side(partial(_add, values), readers, together)
                 advance((stage + (done := done + len(values)) / len(samples)) / len(batches))
             del readers, values
         else:
             _run_whole(plan, {layer: sums[view] for view, layer in views.items()}, bench, samples)
-        side_by_side(Hessian.flush, list(sums.values()), bench.runtime.threads)
+        side_by_side(Hessian.flush, list(sums.values()), together)
         yield [(group, [sums[_view(plan, layer)] for layer in group]) for group in batch]
         sums.clear()
 

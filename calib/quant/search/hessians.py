@@ -20,6 +20,7 @@ _CONVOLUTION_PRIOR = 0.2
 """The vectors of one picture are much alike, so a convolution leans this much more on what is assumed without data."""
 _WAITING = 512
 """Vectors are collected until there are so many, since one large matrix product is faster than many small ones."""
+_STRIP = 192
 _DAMPING = 0.01
 """The share of its mean that is added to the diagonal, as in GPTQ, to keep the matrix well conditioned."""
 _ROUNDING = 1e-3
@@ -70,6 +71,8 @@ class Hessian:
     def matrix(self) -> Array:
         """(blocks, size, size). A bias will take up the mean error, so with one this is the covariance."""
         power = self._products / np.float64(self.count)
+        for start in range(_STRIP, self._size, _STRIP):
+            power[:, :start, start : start + _STRIP] = power[:, start : start + _STRIP, :start].swapaxes(1, 2)
         floor = _ROUNDING * np.einsum("bii->bi", power).mean(1, keepdims=True) + 1e-30
         if self._layer.has_free_bias:
             mean = (self.means[0] - self._origin).reshape(self._blocks, self._size, 1)
@@ -96,7 +99,10 @@ class Hessian:
         if self._waiting:
             rows = np.concatenate(self._waiting)
             blocks = rows.reshape(len(rows), self._blocks, -1).transpose(1, 0, 2)
-            self._products += blocks.swapaxes(1, 2) @ blocks
+            # The matrix is symmetric, so only its lower triangle is kept, in strips that stay in the cache.
+            for start in range(0, self._size, _STRIP):
+                stop = start + _STRIP
+                self._products[:, start:stop, :stop] += blocks[..., start:stop].swapaxes(1, 2) @ blocks[..., :stop]
             self._waiting = []
 
 

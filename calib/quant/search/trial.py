@@ -51,7 +51,7 @@ class Bench:
     metric: Metric | None
     memory: int
     opened: WholeModel | None = None
-    """The float model's session, if it is small enough to be kept open."""
+    """The float model's session, if it is kept open."""
 
 
 class Trial:

@@ -27,7 +27,9 @@ class Compensation(NamedTuple):
         """From the inputs' covariance within equal parts of each group's inputs and taps, as (parts, size, size)."""
         order = np.argsort(-np.einsum("bii->bi", hessians), axis=1, kind="stable")
         # With H = U D U' and U unit upper triangular, shares is U'. U is Cholesky's factor of H in reverse order.
-        backwards = np.array([each[at][:, at] for each, at in zip(hessians, order[:, ::-1], strict=True)])
+        backwards = np.empty_like(hessians)
+        for each, at, result in zip(hessians, order[:, ::-1], backwards, strict=True):
+            each.take(at, 0).take(at, 1, result, "clip")
         factor = np.linalg.cholesky(backwards).astype(np.float32, copy=False)
         factor /= np.einsum("bii->bi", factor)[:, None].copy()
         return cls(order, np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2)))
