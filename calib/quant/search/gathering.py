@@ -39,12 +39,13 @@ def gather(
     wanted = [list(dict.fromkeys(layer.input for group in batch for layer in group)) for batch in batches]
     on_cpu = replace(bench.runtime, providers=Runtime().providers)
     runner = stages.Stages(plan.graph, wanted, feeds, on_cpu, bench.memory // 8) if staged else None
+    largest = max((4 * profile.observed.size for profile in plan.profiles.values()), default=0)
     for stage, batch in enumerate(batches):
         views = {_view(plan, layer): layer for group in batch for layer in group}
         sums = {view: Hessian(plan, layer, len(samples)) for view, layer in views.items()}
         advance(stage / len(batches))
-        # Samples that run side by side are held until the next ones have run.
-        size = 2 * sum(_input_bytes(plan, layer) for layer in views.values())
+        # A sample's results are held until the next ones have run, and its run holds a few tensors more.
+        size = 2 * sum(_input_bytes(plan, layer) for layer in views.values()) + 4 * largest
         together = max(min(bench.runtime.threads, int(bench.memory // 8 // (size or 1))), 1)
         if runner:
             readers, done = [(layer.input, sums[view]) for view, layer in views.items()], 0
