@@ -297,6 +297,23 @@ print(-peak(1) + peak(1 << 22))"""
     assert int(kilobytes) < 24 * (16 << 10), "all 65 tensors of 16 MB were held at once"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
+@pytest.mark.parametrize("rows", [4000, 12000])
+def test_gaps_between_many_tensors_stay_within_the_budget(save, rows):
+    """Tensors of 1 or 3 MB that come from malloc leave up to 45 times their size in each thread's heap."""
+    steps = " ".join(f"m{i} = MatMul(t{i}, w) t{i + 1} = Tanh(m{i})" for i in range(30))
+    texts = {size: f"g (float[{size},64] t0) => (float[] t30) {{ {steps} }}" for size in (1, rows)}
+    paths = [save(build(text, w=rand(64, 64)[0] / 8), f"{size}.onnx") for size, text in texts.items()]
+    script = """
+import sys, calib
+def peak(model):
+    calib.record(model, random=24, memory="64M", workers=2)
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+print(-peak(sys.argv[1]) + peak(sys.argv[2]))"""
+    kilobytes = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, check=True).stdout
+    assert int(kilobytes) < 64 << 10
+
+
 def test_dequantized_weights_multiply_in_float(save):
     weights = (W * 9).astype(np.int8)
     text = "g (float[4,8] x) => (float[4,8] y) { d = DequantizeLinear(w, scale) y = MatMul(x, d) }"

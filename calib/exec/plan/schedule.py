@@ -21,6 +21,9 @@ NOMINAL_SIZE = 256
 """Stands for every open dimension but the first, when cuts are placed before any shape is known."""
 UNBOUNDED_TAPS = 8
 """How many values of unknown size a segment may tap."""
+SMALL_TENSOR_BYTES, HEAP_GAPS = 1 << 20, 48
+"""Gaps between aligned blocks make a thread's heap up to `HEAP_GAPS` times as large as its largest tensor. That is
+worth it only for tensors that stay in one core's cache."""
 
 
 class Taps(NamedTuple):
@@ -53,8 +56,8 @@ class Schedule(NamedTuple):
     """The estimated peak of memory for activations, in bytes."""
     volume: int
     """The estimated bytes of all tapped values."""
-    largest: int
-    """The estimated bytes of the most that one node gives."""
+    small: bool
+    """Whether its tensors may come from each thread's own heap: see `run.allocation`."""
 
 
 class Scheduler:
@@ -72,6 +75,7 @@ class Scheduler:
         self._nodes = [node for node in graph.nodes if constants.isdisjoint(node.outputs)]
         self.given = [value for value in (*graph.inputs, *graph.captures) if value not in constants]
         self._unbounded = growth.unbounded(self._nodes, self.given) & self._taps.keys()
+        self._heap_room = limit // 4 if on_one_core and not self._unbounded else -1
         self._reserve = limit if self._unbounded else 0
         types = {value: analysis.types[value] for value in self.given}
         self._declared = {v: elements.shape(type_) or () for v, type_ in types.items() if type_.tensor_type.elem_type}
@@ -137,8 +141,9 @@ class Scheduler:
                 dead = [value for value in live if self._last_use.get(value, -1) < stop]
                 live = {value: size for value, size in live.items() if self._last_use.get(value, -1) >= stop}
                 steps.append((step, dead))
+        small = largest <= min(SMALL_TENSOR_BYTES, self._heap_room // HEAP_GAPS)
         # As much again goes to untapped values, and to gaps in ONNX Runtime's arena.
-        return Schedule(steps, 2 * max(footprint, self._reserve), sum(weights), largest)
+        return Schedule(steps, 2 * max(footprint, self._reserve) + small * HEAP_GAPS * largest, sum(weights), small)
 
     def _step(self, start: int, stop: int) -> ScheduledStep | None:
         nodes = self._nodes[start:stop]

@@ -12,13 +12,11 @@ from functools import cache
 import numpy as np
 import onnxruntime as ort
 
-SMALL_BYTES = 4 << 20
-"""Larger tensors leave the cache anyway, and would fragment the heaps."""
-
 
 def configure(options: ort.SessionOptions, small: bool) -> None:
-    """Set up a session. `small` says that it runs on the CPU, and that no tensor has more than `SMALL_BYTES`."""
-    if small and _has_thread_heaps():
+    """Set up a session. `small` says that it runs on the CPU, in a schedule whose tensors are all small."""
+    if small and platform.libc_ver()[0] == "glibc":
+        _let_heaps_keep_blocks()
         options.enable_cpu_mem_arena = False
     else:
         _share_arena()
@@ -26,11 +24,12 @@ def configure(options: ort.SessionOptions, small: bool) -> None:
 
 
 @cache
-def _has_thread_heaps() -> bool:
-    # glibc takes each large block from the system and gives it back, at a page fault for every 4 KB, until it has seen
-    # a larger one freed. From then on it keeps up to twice that much for reuse.
-    np.empty(7 * SMALL_BYTES, np.uint8)
-    return platform.libc_ver()[0] == "glibc"
+def _let_heaps_keep_blocks() -> None:
+    """glibc takes each large block from the system and gives it back, at a page fault for every 4 KB.
+
+    Once it has seen a larger one freed, as in any program that uses NumPy, it keeps up to twice that much for reuse.
+    """
+    np.empty(24 << 20, np.uint8)
 
 
 @cache

@@ -15,7 +15,7 @@ from calib.exec.graph.nodes import Graph, Node
 from calib.exec.plan import cutting
 from calib.exec.plan.analysis import Analysis
 from calib.exec.plan.schedule import Schedule, ScheduledStep, Scheduler, Taps
-from calib.exec.run import allocation, control
+from calib.exec.run import control
 from calib.exec.run.providers import CPU
 from calib.exec.run.runtime import Runtime
 from calib.exec.run.segment import Segment
@@ -92,8 +92,9 @@ class Program:
         """Threads that start together each open the sessions that no other is opening."""
         for step, _ in schedule.steps:
             if step not in self._segments and not step.controls:
-                small = schedule.largest <= allocation.SMALL_BYTES
-                segment = Segment(self.analysis, self._runtime, step.nodes, self.constants, step.outputs, small=small)
+                segment = Segment(
+                    self.analysis, self._runtime, step.nodes, self.constants, step.outputs, small=schedule.small
+                )
                 self._segments.setdefault(step, segment).open(wait=False)  # Another thread may have come first.
 
     def _control(self, node: Node, outputs: list[str], values: dict[str, Any], observer: Observer) -> list[Any]:

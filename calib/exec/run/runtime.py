@@ -75,7 +75,7 @@ class Runtime:
         model.check_unchanged()
         options = self.options(model.folder, optimize)
         options.enable_mem_pattern = False
-        allocation.configure(options, small and self.provider_names == [CPU])
+        allocation.configure(options, small)
         # By default, a MatMul that is fused with its weight's DequantizeLinear rounds its other input to 8 bits.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         try:
