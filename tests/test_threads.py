@@ -42,6 +42,21 @@ def test_the_users_blas_threads_are_back_after_a_run_and_after_an_error(model, s
         assert blas_counts() == {3}
 
 
+def test_the_users_limit_is_never_passed_and_holds_for_their_metric(model, samples, tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "cpus", lambda: 8)
+    seen = set()
+
+    def metric(wanted, actual):
+        seen.update(blas_counts())
+        return 0.0
+
+    with threadpool_limits(3, "blas"):
+        assert max(threads.side_by_side(lambda _: blas_counts(), [0], 1)[0]) == 3
+        assert min(threads.side_by_side(lambda _: blas_counts(), range(4), 4)[0]) == 2
+        calib.quantize(model, samples, tmp_path / "int8.onnx", metric=metric)
+    assert seen == {3}
+
+
 def test_limits_may_end_in_the_order_in_which_they_began():
     with threadpool_limits(3, "blas"):
         first, second = threads.blas_threads(1), threads.blas_threads(2)

@@ -22,7 +22,6 @@ from calib.exec.run.execution_plan import forget
 from calib.exec.run.executor import Executor, Settings
 from calib.exec.run.parallelism import cpus
 from calib.exec.run.state import State
-from calib.exec.run.threads import blas_threads
 from calib.exec.stats import workers as threads
 from calib.quant.config import Config
 from calib.quant.job import Evidence, Job
@@ -87,7 +86,6 @@ class OpenedModel:
             self.dataset = self._open_data(data if stats else request.source)
         self.inputs = [*self.executor.files, *(self.dataset.files if self.dataset else ())]
 
-    @blas_threads(1)
     def quantize(self, out: Path) -> Quantization:
         """Record the data unless there is a dump, and write the model. This can be done once."""
         request, options, evidence = self.request, self.executor.plan.options, self._evidence()

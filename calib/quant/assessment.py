@@ -9,7 +9,6 @@ from calib.core.dump import Dump, Tensor
 from calib.core.sensitivity import Sensitivity
 from calib.exec.graph.nodes import Index
 from calib.exec.run.state import State
-from calib.exec.run.threads import blas_threads
 from calib.quant import pipeline
 from calib.quant.config import configure
 from calib.quant.plan import Pins
@@ -17,7 +16,6 @@ from calib.quant.prepare.prepared import is_quantized, prepare
 from calib.quant.sensitivity import gains
 
 
-@blas_threads(1)
 def assess(dump: Dump, indexes: Sequence[Index], state: State) -> Sensitivity:
     """Each model of a pipeline is judged by its own outputs."""
     tensors = dump.tensors()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from calib.exec.run.threads import blas_threads
 from calib.quant.config import Config
 from calib.quant.graph import layers
 from calib.quant.integer import encodings, tables, widths
@@ -51,6 +52,7 @@ ALL_INTEGER_PASSES: list[tuple[str, Callable[[QuantPlan], object]]] = [
 _PRECISION_ROUNDS = 3
 
 
+@blas_threads(1)
 def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
     """The best plan that the dump alone can give."""
     plan = draft(prepared, gains, config, Pins())
@@ -77,6 +79,7 @@ def make(prepared: Prepared, gains: Gains, config: Config) -> QuantPlan:
     return plan
 
 
+@blas_threads(1)
 def draft(prepared: Prepared, gains: Gains, config: Config, pins: Pins, until: str = "") -> QuantPlan:
     """A plan that keeps to `pins`, without its weights. `until` names a pass after which to stop."""
     graph, twins = prepared.graph.copy()

@@ -18,47 +18,47 @@ from calib.exec.run.parallelism import cpus
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_limits: list[int] = []
-"""Those of the `blas_threads` blocks that are open, on any thread. The setting is the whole process's."""
-_limits_lock = threading.Lock()
-_first_limiter: list[Any] = []
-"""It knows the user's own setting."""
+_limits: dict[object, int] = {}
+"""Those of the `blas_threads` blocks that are open, on any thread. The latest holds for the whole process."""
+_users_own: list[int] = []
+"""Each library's threads before the first of those blocks."""
+_lock = threading.Lock()
 
 
 @contextmanager
-def blas_threads(count: int) -> Iterator[None]:
-    """Give matrix products so many threads. The user's own setting is back once no such block is open."""
-    with _limits_lock:
-        limiter = _blas().limit(limits=count)
-        _first_limiter.extend([] if _limits else [limiter])
-        _limits.append(count)
+def blas_threads(most: int) -> Iterator[None]:
+    """Limit the threads of matrix products. They never get more than the user gave them."""
+    block = object()
+    with _lock:
+        if not _limits:
+            _users_own[:] = [library.num_threads for library in _libraries()]
+        _limits[block] = most
+        _apply_latest()
     try:
         yield
     finally:
-        with _limits_lock:
-            _limits.remove(count)
-            if _limits:
-                _blas().limit(limits=_limits[-1])
-            else:
-                _first_limiter.pop().restore_original_limits()
+        with _lock:
+            del _limits[block]
+            _apply_latest()
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], most: int) -> list[Result]:
     """The result for each item, on at most `most` threads. Matrix products get the processors that are left over."""
-    threads = max(min(most, cpus(), len(items)), 1)
-    with blas_threads(cpus() // threads), _pool(threads) as pool:
-        return list(pool.map(work, items) if threads > 1 else map(work, items))
+    processors = cpus()
+    threads = max(min(most, processors, len(items)), 1)
+    with blas_threads(processors // threads):
+        pool = ThreadPoolExecutor(threads, "calib")
+        try:
+            return list(pool.map(work, items) if threads > 1 else map(work, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
-@contextmanager
-def _pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(threads, "calib")
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _apply_latest() -> None:
+    for library, own in zip(_libraries(), _users_own, strict=True):
+        library.set_num_threads(min([own, *list(_limits.values())[-1:]]))
 
 
 @cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+def _libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)

@@ -10,6 +10,7 @@ from calib.core.histogram import Floats
 from calib.core.ranges import Range
 from calib.exec.graph import operators
 from calib.exec.graph.nodes import Graph, Node
+from calib.exec.run.threads import blas_threads
 from calib.quant.graph import layers
 from calib.quant.graph.layers import Layer
 from calib.quant.graph.model import OUTSIDE
@@ -55,6 +56,7 @@ class Gains:
     """The harm of rounding a layer's weights to 8 bits, by its operation and the weights' position."""
 
 
+@blas_threads(1)
 def of_outputs(prepared: Prepared, outputs: Collection[str], tables: bool = True) -> Gains:
     """`outputs` names those that count, as the user's file does: all but caches and carried state.
 
