@@ -119,7 +119,8 @@ def test_every_operator_runs_in_integers(quantize, name, activations):
 @pytest.mark.parametrize("name", NPU_CASES)
 def test_an_8_bit_npu_gets_only_uint8_and_an_old_opset(quantize, name, per_tensor):
     case = NPU_CASES[name]()
-    model, out, _ = quantize(case, "npu", per_tensor=per_tensor)
+    model, out, result = quantize(case, "npu", per_tensor=per_tensor)
+    assert "uint8 weights" in str(result)
     found, written = operations(out), onnx.load(out)
     check_rules(found)
     assert [each.version for each in written.opset_import if not each.domain] == [19]

@@ -57,7 +57,7 @@ def record(
         force: Replace whatever is at `out`, unless this run reads it. Otherwise only an empty file or a dump is
             replaced, and a dump of real data not by one of random data.
         same_model: Replace no other model's dump either, as on the command line when there is no `-o`.
-        minmax_only: Drop histograms and per-channel ranges.
+        minmax_only: Drop histograms and per-channel statistics.
         only: Record, and show to hooks, just the tensors that a pattern or one of a list matches: a name, with `*` and
             `?` as wildcards, or an operator. A set holds exact names.
         workers: How many samples run at once; by default one for each processor, or one for each thread of a cluster.

@@ -254,7 +254,7 @@ def formats(plan: QuantPlan) -> str:
     unit = "tensor" if plan.config.per_tensor else "channel"
     unit = "block" if any(each.block_bits for each in plan.layers.values()) else unit
     symmetric = "symmetric " * (plan.config.symmetric and bool(plan.edges))
-    return f"{symmetric}{types} activations, int8 weights per {unit}{reduced}"
+    return f"{symmetric}{types} activations, {plan.target.weight_type} weights per {unit}{reduced}"
 
 
 def integer_notes(plan: QuantPlan, ports: Mapping[str, Mapping[str, Any]]) -> list[str]:

@@ -16,6 +16,8 @@ SELECTION = frozenset({"limit", "shuffle", "seed", "batch_size", "classes"})
 """These apply to data of every kind."""
 PIXELS = frozenset({"scale", "mean", "std", "bgr", "layout"})
 ARRAYS = PIXELS | {"cast", "rename", "labels", "integer_pixels"}
+_INTERNAL = {"round_crop", "log_mel", "integer_pixels"}
+"""Options that come from a preprocessor's file or from a dump, and not from users."""
 GEOMETRY = frozenset({"resize", "crop", "round_crop", "letterbox", "multiple_of"})
 IMAGES = PIXELS | GEOMETRY | {"interpolation", "bit_depth", "preprocessor"}
 SOUND = frozenset({"sample_rate", "window", "overlap", "standardize", "log_mel", "scale", "cast", "preprocessor"})
@@ -103,7 +105,8 @@ def parse(keywords: Mapping[str, Any]) -> DataOptions:
     for name in keywords:
         if name not in _VALUES:
             near = difflib.get_close_matches(name, _VALUES, 1)
-            hint = f"did you mean {near[0]!r}?" if near else f"those for data are {', '.join(_VALUES)}"
+            shown = [each for each in _VALUES if each not in _INTERNAL]
+            hint = f"did you mean {near[0]!r}?" if near else f"those for data are {', '.join(shown)}"
             raise CalibError(f"there is no keyword {name!r}; {hint}")
     options = DataOptions(**{name: parse_value(name, value) for name, value in keywords.items() if value is not None})
     if options.seed and not (options.shuffle or options.random):

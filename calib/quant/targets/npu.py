@@ -98,5 +98,6 @@ TARGET = Target(
     types=("uint8",),
     all_integer=True,
     opset=20,  # For a Gelu to be one operation while the plan is made.
+    weight_type="uint8",
     workarounds=(drop_absorbed_functions, unsign_weights, lower_opset),
 )

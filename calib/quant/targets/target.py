@@ -72,6 +72,8 @@ class Target:
     types: tuple[str, ...] = ACTIVATION_TYPES
     """The types that activations may have."""
     always_symmetric: bool = False
+    weight_type: str = "int8"
+    """As the file holds them, after the workarounds."""
     weight_limit: int = 127
     """The largest magnitude of a weight that meets an 8-bit activation."""
     integer_bias: bool = True

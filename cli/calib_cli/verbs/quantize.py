@@ -33,7 +33,7 @@ def _formats(
             help="uint8, int8, int16 or uint16 wherever that is safe; dynamic; or float. [default: the target decides]",
         ),
     ] = None,
-    symmetric: Annotated[bool, typer.Option("--symmetric", help="Centre activations' ranges on zero.")] = False,
+    symmetric: Annotated[bool, typer.Option("--symmetric", help="Round activations to int8, centred on zero.")] = False,
     method: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="A range method, as for export. [default: the least harm to the outputs]"),

@@ -28,7 +28,7 @@ def record(
     data: Annotated[str | None, typer.Argument(help="A file or a folder of samples, or loader.py:function.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The dump to write. [default: stats.h5]")] = None,
     force: Force = False,
-    minmax_only: Annotated[bool, typer.Option("--minmax-only", help="Drop histograms and per-channel ranges.")] = False,
+    minmax_only: Annotated[bool, typer.Option("--minmax-only", help="Drop histograms and channel statistics.")] = False,
     only: Only = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Samples to run at once. [default: one a CPU]")] = None,
     **options: Any,
