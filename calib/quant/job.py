@@ -144,7 +144,7 @@ class Job:
         self, path: Path, evidence: Evidence, notes: list[str]
     ) -> tuple[list[Path], Measurement, Outcome | None]:
         split, goal = evidence.split, evidence.goal
-        # A session that has run holds on to the memory of its activations, and a light model's is quick to open anew.
+        # Trials share the float session unless it is quick to open anew, since one that has run keeps its activations.
         classes, opened = split.dataset.classes, self._float_session if self.index.weight_bytes > LIGHT_BYTES else None
         bench = Bench(self.index, self.state, self.runtime, self.judge, classes, evidence.metric, split.memory, opened)
         held, outcome = split.held or split.tuning, None

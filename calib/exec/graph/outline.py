@@ -29,7 +29,7 @@ def fill_in(
 ) -> Iterator[bytes | memoryview]:
     """The pieces of a serialized model that has more initializers: the reverse of `outline`.
 
-    Each of `weights` is a tensor with no data, its size in bytes, and what gives the data. `model` loses its graph.
+    Each of `weights` is a tensor with no data, its size in bytes, and what gives the data. `model` is used up.
     """
     graph_tag, initializer_tag, data_tag = (_varint(number << 3 | 2) for number in _PATH)
     heads = []
@@ -37,7 +37,10 @@ def fill_in(
         head = tensor.SerializeToString() + data_tag + _varint(size)
         heads.append(initializer_tag + _varint(len(head) + size) + head)
     graph = model.graph.SerializeToString()
-    model.ClearField("graph")
+    # Tools tell an ONNX file by its first fields.
+    yield ModelProto(ir_version=model.ir_version, producer_name=model.producer_name).SerializeToString()
+    for written in ("ir_version", "producer_name", "graph"):
+        model.ClearField(written)
     yield graph_tag + _varint(len(graph) + sum(map(len, heads)) + sum(size for _, size, _ in weights)) + graph
     for head, (_, _, load) in zip(heads, weights, strict=True):
         yield head

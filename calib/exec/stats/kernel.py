@@ -219,7 +219,7 @@ def _add_scans(
         run = _run_length(fields, size, tables.scans[scan, AXIS], channels) if channels else 0
         counting = FIRST_HALF * (in_lanes and scan == first)
         counting |= SECOND_HALF * (in_lanes and scan == (last if helped else first))
-        # Two scans may name one axis in different ways.
+        # `sums` may hold this scan already, if the one before it named the same axis in another way.
         if counting or (scan == first and not wide) or (finite and run and in_sums != (channels, run, low, high)):
             scanning.scan(data, size, channels if run else 1, run, low, high, lanes, counting, sums)
             in_sums = channels, run, low, high

@@ -18,7 +18,7 @@ MOST_PAGES = 2 * PAGES
 """That one histogram can take from a pool, with its carries."""
 LANES = 4
 """Neighbouring elements count in separate lanes: adding to one counter again and again stalls the processor."""
-LANE = PAGES * PAGE + 272
+LANE_STRIDE = PAGES * PAGE + 272
 """The counters from one lane to the next. A power of two would put the same bin of every lane into one cache set."""
 _SIGN, _INF = 0x8000, 0x7F80
 u32, u64 = np.uint32, np.uint64  # An unsigned index spares Numba's check for a negative one.
@@ -85,7 +85,7 @@ def count_one(pool: PagePool, tap: Any, bin_: Any) -> None:
 def count_in_lanes(lanes: Pointer, halves: Pointer, start: int, count: int) -> None:
     """Count some float32 from `start` on. `halves` reads them as pairs of uint16, of which the second is the bin."""
     for i in range(count):
-        lanes[u64(halves[2 * (start + i) + 1]) + u64((i & (LANES - 1)) * LANE)] += u32(1)
+        lanes[u64(halves[2 * (start + i) + 1]) + u64((i & (LANES - 1)) * LANE_STRIDE)] += u32(1)
 
 
 @inlined
@@ -99,8 +99,8 @@ def drain(lanes: NDArray[np.uint32], waiting: int, exponent: int, pool: PagePool
         counters, found = pointer(lanes.ctypes.data + u64(page * PAGE * lanes.itemsize), u32), u32(0)
         for i in range(PAGE):
             for lane in range(1, LANES):
-                counters[i] += counters[lane * LANE + i]
-                counters[lane * LANE + i] = 0
+                counters[i] += counters[lane * LANE_STRIDE + i]
+                counters[lane * LANE_STRIDE + i] = 0
             found = u32(found + counters[i])
         if found:
             waiting -= int(np.int64(found))

@@ -18,7 +18,7 @@ from calib.exec.stats.vectors import WIDTH, Pointer, Vector, maximum, minimum, p
 TILE_ROWS = 16
 """Where channels are the last axis, sums stay in registers for so many rows."""
 FIRST_HALF, SECOND_HALF = 1, 2
-"""Flags for which elements of each vector a scan counts. Two scans can share the counting, and hide behind it."""
+"""Flags for which elements of each vector a scan counts. If two scans each count half, both have idle units to use."""
 u64 = np.uint64
 _pool = inlined(moments.pool)
 

@@ -24,7 +24,7 @@ _IDENTITIES = id(np.ndarray), id(None)
 
 class _ThreadScratch(threading.local):
     def __init__(self) -> None:
-        self.lanes = np.zeros(pages.LANES * pages.LANE, np.uint32)
+        self.lanes = np.zeros(pages.LANES * pages.LANE_STRIDE, np.uint32)
         self.bins, self.counts = np.empty(PAGES * PAGE, np.uint16), np.empty(PAGES * PAGE, np.uint64)
 
 

@@ -30,7 +30,9 @@ def fitted(plan: QuantPlan, bench: Bench, samples: Sequence[KeptSample], advance
     def fit(groups: list[tuple[list[Layer], list[Hessian]]]) -> None:
         """These read the same vectors, as the query, key and value of an attention do."""
         compensation, seen = None, [each for each in groups[0][1] if each.count]
-        for group, sums in groups if seen and all(each.is_finite for each in seen) else ():
+        if not seen or not all(each.is_finite for each in seen):
+            return
+        for group, sums in groups:
             first, rounded = group[0], plan.layers[group[0]].weights
             if not rounded:
                 continue

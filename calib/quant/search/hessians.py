@@ -21,6 +21,7 @@ _CONVOLUTION_PRIOR = 0.2
 _WAITING = 512
 """Vectors are collected until there are so many, since one large matrix product is faster than many small ones."""
 _STRIP = 192
+"""Products are summed in strips of so many rows, which stay in the cache."""
 _DAMPING = 0.01
 """The share of its mean that is added to the diagonal, as in GPTQ, to keep the matrix well conditioned."""
 _ROUNDING = 1e-3
@@ -70,6 +71,7 @@ class Hessian:
 
     def matrix(self) -> Array:
         """(blocks, size, size). A bias will take up the mean error, so with one this is the covariance."""
+        assert not self._waiting, "flush comes first"
         power = self._products / np.float64(self.count)
         for start in range(_STRIP, self._size, _STRIP):
             power[:, :start, start : start + _STRIP] = power[:, start : start + _STRIP, :start].swapaxes(1, 2)
@@ -99,7 +101,7 @@ class Hessian:
         if self._waiting:
             rows = np.concatenate(self._waiting)
             blocks = rows.reshape(len(rows), self._blocks, -1).transpose(1, 0, 2)
-            # The matrix is symmetric, so only its lower triangle is kept, in strips that stay in the cache.
+            # The matrix is symmetric, so only its lower triangle is summed.
             for start in range(0, self._size, _STRIP):
                 stop = start + _STRIP
                 self._products[:, start:stop, :stop] += blocks[..., start:stop].swapaxes(1, 2) @ blocks[..., :stop]

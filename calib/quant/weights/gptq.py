@@ -29,7 +29,7 @@ class Compensation(NamedTuple):
         # With H = U D U' and U unit upper triangular, shares is U'. U is Cholesky's factor of H in reverse order.
         backwards = np.empty_like(hessians)
         for each, at, result in zip(hessians, order[:, ::-1], backwards, strict=True):
-            each.take(at, 0).take(at, 1, result, "clip")
+            each.take(at, 0).take(at, 1, out=result, mode="clip")  # The default mode would copy the result.
         factor = np.linalg.cholesky(backwards).astype(np.float32, copy=False)
         factor /= np.einsum("bii->bi", factor)[:, None].copy()
         return cls(order, np.ascontiguousarray(factor[:, ::-1, ::-1].swapaxes(1, 2)))
