@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import pandas
+import residual
 import soundfile
 import tables
 from isolation import Call, measure
@@ -127,19 +128,10 @@ def report(verb: str, folder: Path, layers: int, samples: int = 8) -> Command:
     return Command(verb, [model, quantized, data], {"report": page})
 
 
-def quantizing(folder: Path, layers: int, samples: int, rows: int = 32, width: int = 128, **options: Any) -> Command:
-    """From data, a network of blocks `x + Relu(x V) W`, which is wide enough for every target to take its layers."""
-    blocks, shape = layers // 2, f"float[1,{rows},{width}]"
-    block = "h{n} = MatMul(x{n}, v{n}) a{n} = Relu(h{n}) u{n} = MatMul(a{n}, w{n}) x{after} = Add(x{n}, u{n})"
-    nodes = " ".join(block.format(n=n, after=n + 1) for n in range(blocks))
-    gains = {"v": width**-0.5, "w": (width * blocks) ** -0.5 / 4}
-    weights = {
-        f"{name}{n}": RANDOM.standard_normal((width, width), np.float32) * gain
-        for n in range(blocks)
-        for name, gain in gains.items()
-    }
-    model = _model(folder / "model.onnx", f"g ({shape} x0) => ({shape} x{blocks}) {{ {nodes} }}", weights)
-    np.save(folder / "x.npy", RANDOM.standard_normal((samples, rows, width), np.float32))
+def quantizing(folder: Path, layers: int, samples: int, rows: int = 32, **options: Any) -> Command:
+    """From data, a network that is wide enough for every target to take its layers."""
+    model = residual.write(layers, (1, rows, 128), folder, RANDOM)
+    np.save(folder / "x.npy", RANDOM.standard_normal((samples, rows, 128), np.float32))
     return Command("quantize", [model, folder / "x.npy"], {"out": folder / "quantized.onnx", **options})
 
 

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import residual
 import zoo
 from figures import Figure, conclude
 from isolation import Call, Cost, measure
-from onnx import external_data_helper, helper, numpy_helper
 
 import calib
 
@@ -24,27 +23,9 @@ SEARCH_SAMPLES = 16
 
 
 def residual_network(layers: int, width: int, folder: Path) -> tuple[Path, Path]:
-    """Write and record a model of blocks `x + Relu(x V) W`. Only one weight is ever in memory."""
-    rng, nodes, weights = np.random.default_rng(0), [], []
-    blocks = layers // 2
-    for at in range(blocks):
-        nodes += [
-            helper.make_node("MatMul", [f"x{at}", f"v{at}"], [f"hidden{at}"]),
-            helper.make_node("Relu", [f"hidden{at}"], [f"active{at}"]),
-            helper.make_node("MatMul", [f"active{at}", f"w{at}"], [f"update{at}"]),
-            helper.make_node("Add", [f"x{at}", f"update{at}"], [f"x{at + 1}"]),
-        ]
-        # The small updates keep the signal's size through any number of blocks.
-        for name, gain in ((f"v{at}", width**-0.5), (f"w{at}", (width * blocks) ** -0.5)):
-            weight = numpy_helper.from_array(rng.standard_normal((width, width), np.float32) * gain, name)
-            external_data_helper.set_external_data(weight, f"{layers}x{width}.data")
-            external_data_helper.save_external_data(weight, str(folder))
-            weight.ClearField("raw_data")
-            weights.append(onnx.TensorProto.FromString(weight.SerializeToString()))  # Clearing alone frees nothing.
-    first, last = (helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, [8, width]) for at in (0, blocks))
-    graph = helper.make_graph(nodes, "residual", [first], [last], weights)
-    model = folder / f"{layers}x{width}.onnx"
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), model)
+    """Write and record a generated model."""
+    rng = np.random.default_rng(0)
+    model = residual.write(layers, (8, width), folder, rng)
     return model, _record(model, [{"x0": rng.standard_normal((8, width), np.float32)} for _ in range(4)], folder)
 
 
