@@ -40,6 +40,9 @@ def test_the_users_blas_threads_are_back_after_a_run_and_after_an_error(model, s
         with pytest.raises(calib.CalibError):
             calib.quantize(model, samples[:1], tmp_path / "int8.onnx", search=True)
         assert blas_counts() == {3}
+        with pytest.raises(ZeroDivisionError):  # The error above comes before any limit is set.
+            threads.side_by_side(lambda number: 1 / number, [1, 0], 2)
+        assert blas_counts() == {3}
 
 
 def test_the_users_limit_is_never_passed_and_holds_for_their_metric(model, samples, tmp_path, monkeypatch):
