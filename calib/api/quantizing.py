@@ -100,7 +100,7 @@ class OpenedModel:
             dump = self._record(evidence.split)
             recorded = {name: [Tensor(dump, row) for row in rows] for name, rows in dump.catalog.rows_by_name.items()}
         del self.executor
-        forget([self.index.model])
+        forget(self.index.model)
         if evidence and evidence.search and not evidence.split.held:
             name = evidence.split.dataset.info.name
             raise CalibError(f"a search needs at least 2 samples, one to confirm its result; {name} has fewer")

@@ -140,9 +140,9 @@ def prepare(models: Sequence[Model], options: PlanOptions) -> ExecutionPlan:
         return _cache[key]
 
 
-def forget(models: Sequence[Model]) -> None:
-    """Drop these models' plans from the cache, so that the memory of their sessions can serve other work."""
+def forget(model: Model) -> None:
+    """Drop a model's own plans from the cache, so that the memory of their sessions can serve other work."""
     with _cache_lock:
         for key, plan in list(_cache.items()):
-            if [analysis.index.model.digest for analysis in plan.analyses] == [model.digest for model in models]:
+            if [analysis.index.model.digest for analysis in plan.analyses] == [model.digest]:
                 del _cache[key]

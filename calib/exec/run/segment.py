@@ -39,8 +39,8 @@ class Segment:
         if self._session is None and self._lock.acquire(wait):
             try:
                 if self._session is None:
-                    proto, start = self._write(), self._start
-                    self._session = SessionPerShape(proto, start) if self.runtime.fixed_shapes else start(proto)
+                    proto, fixed = self._write(), self.runtime.fixed_shapes
+                    self._session = SessionPerShape(proto, self._start) if fixed else self._start(proto)
             finally:
                 self._lock.release()
 

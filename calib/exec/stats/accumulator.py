@@ -58,7 +58,7 @@ class Accumulator:
             scanning.move_moments(self.plan.layout.links, tally.moments, self._moments)
             recording.spare_moments.append(tally.moments)
         self._shapes = shapes.add([self._shapes, *(each for each in seen if each != self._shapes)])
-        stacked = np.array([tally.extremes for tally in tallies])
+        stacked = np.stack([tally.extremes for tally in tallies])
         extremes = stacked[..., :2].copy()
         self._extremes = totals.widest([self._extremes, totals.widest(extremes)])
         return SampleRows(
