@@ -59,22 +59,20 @@ def _is_quantized(path: Path) -> bool:
         for number, start, stop in _fields(content, 0, len(content)):
             if number == _PRODUCER_NAME and stop - start == len(b"calib") and content[start:stop] == b"calib":
                 return True
-            if number == _METADATA_PROPS:
-                keys = (content[at:end] for field, at, end in _fields(content, start, stop) if field == _KEY)
-                # "calib.version" is ours, and another tool's "calib_method" is not.
-                if any(key.startswith(b"calib.") for key in keys):
-                    return True
-    return False
+        # "calib.version" is ours, and another tool's "calib_method" is not.
+        return any(key.startswith(b"calib.") for key in _metadata_keys(content))
 
 
 def is_smoke_test(model: Path) -> bool:
     """Whether a model that calib wrote was calibrated on random data."""
     with _mapped(model) as content:
-        entries = (
-            (start, stop) for number, start, stop in _fields(content, 0, len(content)) if number == _METADATA_PROPS
-        )
-        keys = (content[at:end] for entry in entries for field, at, end in _fields(content, *entry) if field == _KEY)
-        return RANDOM_METADATA.encode() in keys
+        return RANDOM_METADATA.encode() in _metadata_keys(content)
+
+
+def _metadata_keys(content: mmap.mmap) -> Iterator[bytes]:
+    for number, start, stop in _fields(content, 0, len(content)):
+        if number == _METADATA_PROPS:
+            yield from (content[at:end] for field, at, end in _fields(content, start, stop) if field == _KEY)
 
 
 def _holds_only_quantized(folder: Path) -> bool:

@@ -45,6 +45,16 @@ class Pins:
         return len(self.tensors) + len(self.weights) + len(self.wide)
 
 
+class Relief(NamedTuple):
+    """One way to take noise out of a plan."""
+
+    pins: Pins
+    harm: float
+    """The predicted noise that it removes."""
+    cost: float
+    """The dB that it must gain to be worth it."""
+
+
 class RoundedWeights(NamedTuple):
     """Weights as integers."""
 

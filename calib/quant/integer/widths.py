@@ -7,13 +7,12 @@ those operations, so wide tensors gather in runs with few conversions between th
 import heapq
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from calib.quant.integer import encodings
 from calib.quant.integer.operations import IntegerOperation, analyze
-from calib.quant.plan import Pin, Pins, QuantPlan
+from calib.quant.plan import Pin, Pins, QuantPlan, Relief
 from calib.quant.sensitivity.flow import WHITE
 
 ALL_LAYERS = 30.0
@@ -31,16 +30,6 @@ ERROR_COST = 260.0
 _FREE = 1e-6
 
 
-class Widening(NamedTuple):
-    """16 bits for one tensor."""
-
-    pins: Pins
-    harm: float
-    """The predicted noise that it removes."""
-    cost: float
-    """The dB that it must gain to be worth it."""
-
-
 def choose(plan: QuantPlan) -> Pins:
     """As many of the best widenings as are worth their cost."""
     best = _Ranking(plan).ranked("as the most sensitive", np.inf) if plan.config.mixed else []
@@ -53,7 +42,7 @@ def choose(plan: QuantPlan) -> Pins:
     return Pins(wide={name: why for each in best[:count] for name, why in each.pins.wide.items()})
 
 
-def ranked(plan: QuantPlan, reason: str) -> list[Widening]:
+def ranked(plan: QuantPlan, reason: str) -> list[Relief]:
     """Best first. Each one's cost is what it adds to those before it."""
     return _Ranking(plan).ranked(reason, SEARCH_LIMIT) if plan.config.mixed else []
 
@@ -83,7 +72,7 @@ class _Ranking:
             for operation in found.operations
         }
 
-    def ranked(self, reason: str, limit: float) -> list[Widening]:
+    def ranked(self, reason: str, limit: float) -> list[Relief]:
         """Those that come after `limit` of the work was passed cost more than any gain is worth."""
         plan = self.plan
         options = {
@@ -101,7 +90,7 @@ class _Ranking:
             list[tuple[float, int, str, float]](),
             dict[str, int](),
             itertools.count(),
-            list[Widening](),
+            list[Relief](),
         )
 
         def offer(names: Iterable[str]) -> None:
@@ -118,7 +107,7 @@ class _Ranking:
                 before, spent = spent, spent + self._share(added)
                 cost += ALL_LAYERS * (PAST_BUDGET - 1) * max(spent - max(before, BUDGET), 0)
                 found.append(
-                    Widening(Pins(wide={name: reason}), harms[name], np.inf if spent > max(limit, start) else cost)
+                    Relief(Pins(wide={name: reason}), harms[name], np.inf if spent > max(limit, start) else cost)
                 )
                 self.wide.update(added)
                 near = (each for op in added for tensor in sorted(self.tensors[op]) for each in self.touching[tensor])

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from calib.core.histogram import Floats
 from calib.quant.graph import layers
 from calib.quant.integer import widths
 from calib.quant.passes import dynamic_scaling, ranges
-from calib.quant.plan import Pin, Pins, QuantPlan
+from calib.quant.plan import Pin, Pins, QuantPlan, Relief
 
 POOR, GOOD = 24.0, 36.0
 """Predicted dB. Under the first, each dB counts several times. Over the second, more is worth nothing."""
@@ -25,16 +24,6 @@ MOST_FLOAT_SHARE, FEW_WEIGHTS = 0.1, 1e6
 DYNAMIC_COST = 0.15
 """What finding a scale at run time costs, as a share of what running the layer in float does."""
 SENSITIVE = "as the most sensitive"
-
-
-class Relief(NamedTuple):
-    """One way to take noise out of a plan."""
-
-    pins: Pins
-    harm: float
-    """The predicted noise that it removes."""
-    cost: float
-    """The dB that it must gain to be worth it."""
 
 
 def choose(plan: QuantPlan) -> Pins:
@@ -81,7 +70,7 @@ def urgency(plan: QuantPlan) -> float:
 def reliefs(plan: QuantPlan, reason: str = SENSITIVE) -> list[Relief]:
     """Every relief, those that remove the most noise for their cost first. What the user asked for stays."""
     if plan.target.all_integer:
-        return [Relief(*each) for each in widths.ranked(plan, reason)]
+        return widths.ranked(plan, reason)
     total = sum(map(plan.work, plan.layers)) or 1.0
     shares = {layer: plan.work(layer) / total for layer in plan.with_mode("integer")}
     found = [*_of_activations(plan, shares, reason), *_of_weights(plan, shares, reason)]

@@ -9,8 +9,7 @@ from calib.comparison.scorecard import Scorecard
 from calib.core.errors import CalibError
 from calib.quant import pipeline
 from calib.quant.passes import precision
-from calib.quant.passes.precision import Relief
-from calib.quant.plan import QuantPlan
+from calib.quant.plan import QuantPlan, Relief
 from calib.quant.search.progress import Status, Watcher
 from calib.quant.search.trial import Trial
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from calib.core.errors import CalibError
 from calib.quant import pipeline
 from calib.quant.passes import precision
-from calib.quant.passes.precision import Relief
-from calib.quant.plan import QuantPlan
+from calib.quant.plan import QuantPlan, Relief
 from calib.quant.prepare.prepared import Prepared
 from calib.quant.search import fitting
 from calib.quant.search.goal import Goal, reach

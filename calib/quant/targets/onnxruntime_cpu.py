@@ -15,6 +15,7 @@ from calib.exec.run.whole import WholeModel
 from calib.quant.graph.model import OUTSIDE, ModelGraph
 from calib.quant.graph.proto import Shapes
 from calib.quant.targets.onnxruntime_attention import ATTENTION, fuse_attention, has_kernel
+from calib.quant.targets.rewrites import rounds_within
 from calib.quant.targets.target import OperatorRule, Speeds, Target
 
 RULES = {
@@ -77,7 +78,7 @@ def free_products_from_clips(graph: ModelGraph, shapes: Shapes) -> None:
         if node.operator == "Relu":
             low = graph.add_constant("zero", np.zeros((), np.float32))
         reader = graph.only_reader(node.outputs[0])
-        if reader and reader.operator == "QuantizeLinear" and _rounds_within(graph, reader, low, high):
+        if reader and reader.operator == "QuantizeLinear" and rounds_within(graph, reader, node):
             continue
         steps = [(operator, bound) for operator, bound in (("Max", low), ("Min", high)) if bound]
         for operator, bound in steps[1:]:
@@ -85,16 +86,6 @@ def free_products_from_clips(graph: ModelGraph, shapes: Shapes) -> None:
         for operator, bound in steps[:1]:
             node.operator = operator
             graph.set_inputs(node, [node.inputs[0], bound])
-
-
-def _rounds_within(graph: ModelGraph, rounding: Node, low: str, high: str) -> bool:
-    """Whether a QuantizeLinear has no level beyond two bounds. Those that are absent or computed do not count."""
-    scale, zero_point = (graph.constants[name].load() for name in rounding.inputs[1:3])
-    levels = np.iinfo(zero_point.dtype)
-    least, most = (
-        None if (end := graph.value(name)) is None else np.rint(end / scale) + zero_point for name in (low, high)
-    )
-    return bool((least is None or least <= levels.min) and (most is None or most >= levels.max))
 
 
 def subtract_biases(graph: ModelGraph, shapes: Shapes) -> None:
